@@ -1,0 +1,61 @@
+"""The errors that tracekern raises. Each names its cause and the user's line."""
+
+import linecache
+import sys
+import sysconfig
+from pathlib import Path
+
+import torch
+
+_LIBRARIES = (*(f"{Path(file).parent}/" for file in (__file__, torch.__file__)), "<frozen", "<eval_with_key>")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def is_user_file(filename: str) -> bool:
+    standard = filename.startswith(_STANDARD_LIBRARY) and "site-packages" not in filename
+    return not (standard or filename.startswith(_LIBRARIES))
+
+
+def user_location() -> str | None:
+    """The innermost "file:line" on the stack that is the user's."""
+    frame = sys._getframe()
+    while not is_user_file(frame.f_code.co_filename):
+        if frame.f_back is None:
+            return None
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+class TracekernError(Exception):
+    """The base of every error that tracekern raises."""
+
+    def __init__(self, message: str, location: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.location = location or user_location()
+
+    def __str__(self) -> str:
+        if self.location is None:
+            return self.message
+        filename, _, line = self.location.rpartition(":")
+        return f"{self.message}\n  at {self.location}\n    {linecache.getline(filename, int(line)).strip()}".rstrip()
+
+
+class ArgumentError(TracekernError, ValueError):
+    """An argument is wrong: a dim, a shape, a structure, a device or an option."""
+
+
+class TraceError(TracekernError):
+    """The function does something that a pure, traced function cannot."""
+
+
+class UnsupportedError(TracekernError):
+    """The function is valid, but uses something that the chosen backend cannot compile."""
+
+
+class BackendError(TracekernError):
+    """A backend is unknown, is not installed, cannot run here, or its toolchain failed."""
+
+
+class BadIndexError(TracekernError, IndexError):
+    """An index tensor holds a value that is out of range."""

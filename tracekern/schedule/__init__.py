@@ -1,0 +1,1 @@
+"""From a kernel, size buckets and device limits to a plan."""

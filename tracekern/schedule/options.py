@@ -1,0 +1,44 @@
+"""What a user can pin of a plan."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
+
+from tracekern.errors import ArgumentError
+
+Kind: TypeAlias = Literal["persistent", "looped", "split"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Overrides for every kernel of a call. A field left at None follows the default rule.
+
+    kind:     how a scan or reduction crosses tiles: its axis fits one ("persistent"), one block walks them
+              ("looped"), or each has a block of its own ("split").
+    tile:     a tile's length along that axis. A persistent tile is as long as the axis needs.
+    width:    a tile's extent over the axes that nothing scans or reduces.
+    warps:    warps in a block.
+    vector:   the most elements that a thread moves in one access.
+    radix:    children of a node in a split kernel's tree of totals.
+    lead:     how many tiles a split kernel's totals run ahead of their use.
+    prefetch: whether a looped kernel loads the next tile before it works on this one.
+    """
+
+    kind: Kind | None = None
+    tile: int | None = None
+    width: int | None = None
+    warps: int | None = None
+    vector: int | None = None
+    radix: int | None = None
+    lead: int | None = None
+    prefetch: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in (None, *get_args(Kind)):
+            raise ArgumentError(f"a schedule's kind is one of {get_args(Kind)}, not {self.kind!r}")
+        ranges = {"tile": (1, 1 << 16), "width": (1, 1 << 16), "warps": (1, 32), "vector": (1, 16), "radix": (2, 256)}
+        for name, (low, high) in ranges.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and low <= value <= high and value.bit_count() == 1):
+                raise ArgumentError(f"a schedule's {name} is a power of two from {low} to {high}, not {value!r}")
+        if self.lead is not None and not (isinstance(self.lead, int) and self.lead >= 0):
+            raise ArgumentError(f"a schedule's lead is a count of tiles, not {self.lead!r}")
