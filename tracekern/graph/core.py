@@ -62,6 +62,12 @@ class Eqn:
     location: str | None = None  # the user's "file:line"
 
 
+def _show(function: Any) -> str:
+    from tracekern.graph.printer import show  # the printer imports this module
+
+    return show(function)
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Var, ...]
@@ -69,6 +75,8 @@ class Graph:
     outputs: tuple[Var, ...]
     floats: tuple[sympy.Symbol, ...] = ()  # run-time floats, in the order in which a call passes them
     name: str = "fn"
+
+    __str__ = __repr__ = _show
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,3 +92,5 @@ class Combine:
     name: str = "combine"
     commutative: bool = False
     identity: tuple[Number, ...] | None = None
+
+    __str__ = __repr__ = _show

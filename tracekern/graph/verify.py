@@ -1,0 +1,142 @@
+"""Checks that a graph keeps the rules of `core.py` and `ops.py`. A failure is a bug in whatever built it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from tracekern.errors import TracekernError
+from tracekern.graph.core import Atom, Combine, Eqn, Graph, Literal, Var
+from tracekern.graph.ops import DTYPES, HALVES, OPS
+
+
+class InvalidGraphError(TracekernError):
+    """tracekern built a graph that breaks its own rules."""
+
+
+def _require(condition: Any, rule: str) -> None:
+    if not condition:
+        raise InvalidGraphError(rule)
+
+
+def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(x == y or sympy.expand(x - y) == 0 for x, y in zip(a, b))
+
+
+def _without(shape: Sequence[Any], dim: int) -> list[Any]:
+    _require(0 <= dim < len(shape), "dim is in range")
+    return [*shape[:dim], *shape[dim + 1 :]]
+
+
+def _variables(atoms: Iterable[Atom]) -> list[Var]:
+    variables = [atom for atom in atoms if isinstance(atom, Var)]
+    _require(variables == list(atoms), "no operand is a literal")
+    return variables
+
+
+def _pointwise(eqn: Eqn) -> None:
+    op, (result,) = OPS[eqn.primitive], eqn.outputs
+    _require(len(eqn.inputs) == op.arity, f"there are {op.arity} operands")
+    _require(all(isinstance(x, Literal) or _same(x.shape, result.shape) for x in eqn.inputs), "shapes are equal")
+    dtypes = [x.dtype for x in eqn.inputs]
+    if eqn.primitive == "where":
+        _require(dtypes.pop(0) == torch.bool, "the condition is bool")
+    _require(len(set(dtypes)) == 1 and dtypes[0] in op.dtypes, "operands share a dtype that the op takes")
+    if eqn.primitive in ("cast", "bitcast"):
+        _require(result.dtype in op.dtypes, "the result has a dtype that the op gives")
+        _require(eqn.primitive == "cast" or result.dtype.itemsize == dtypes[0].itemsize, "widths are equal")
+    else:
+        _require(result.dtype == (torch.bool if op.comparison else dtypes[0]), "the result has the op's dtype")
+
+
+def _iota(eqn: Eqn) -> None:
+    (result,) = eqn.outputs
+    _require(not eqn.inputs and len(result.shape) == 1 and result.dtype == torch.int64, "the result is a 1-D int64")
+
+
+def _follows(eqn: Eqn) -> None:
+    """For a broadcast or gather: each of the source's dims that follows one of the result's has its size."""
+    source, (result,), dims = eqn.inputs[0], eqn.outputs, eqn.params["dims"]
+    shape = source.shape if isinstance(source, Var) else ()
+    followed = [dim for dim in dims if dim is not None]
+    _require(source.dtype == result.dtype, "the dtype is kept")
+    _require(len(dims) == len(shape) and len(set(followed)) == len(followed), "each dim has a target of its own")
+    _require(set(followed) <= set(range(len(result.shape))), "dims are in range")
+    sizes = [size for size, dim in zip(shape, dims) if dim is not None]
+    _require(_same(sizes, [result.shape[dim] for dim in followed]), "sizes are kept")
+    indices = _variables(eqn.inputs[1:])
+    _require(len(indices) == dims.count(None), "each indexed dim has one index")
+    _require(all(x.dtype == torch.int64 and _same(x.shape, result.shape) for x in indices), "indices fit the result")
+
+
+def _reshape(eqn: Eqn) -> None:
+    (source,), (result,) = _variables(eqn.inputs), eqn.outputs
+    _require(source.dtype == result.dtype, "the dtype is kept")
+    # Products that only the trace's guards make equal, as n and 4 * (n // 4), cannot be compared here.
+    ratio = sympy.Mul(*source.shape) / sympy.Mul(*result.shape)
+    _require(not ratio.is_Rational or ratio == 1, "the number of elements is kept")
+
+
+def _along_one_dim(eqn: Eqn) -> None:
+    """For a slice or concat: only `dim` changes."""
+    sources, (result,), dim = _variables(eqn.inputs), eqn.outputs, eqn.params["dim"]
+    _require(all(x.dtype == result.dtype for x in sources), "the dtype is kept")
+    _require(all(_same(_without(x.shape, dim), _without(result.shape, dim)) for x in sources), "other dims are kept")
+    if eqn.primitive == "concat":
+        _require(_same([sum(x.shape[dim] for x in sources)], [result.shape[dim]]), "the sizes add up")
+    else:
+        _require(len(sources) == 1 and eqn.params["step"] != 0, "there is one source, and a step")
+
+
+def _fold(eqn: Eqn) -> None:
+    leaves, combine, dim = _variables(eqn.inputs), eqn.params["combine"], eqn.params["dim"]
+    dtypes, shape = [x.dtype for x in leaves], leaves[0].shape
+    rest = _without(shape, dim)
+    _require(all(_same(x.shape, shape) for x in leaves), "leaves have one shape")
+    _require(all(_same(x.shape, shape if eqn.primitive == "scan" else rest) for x in eqn.outputs), "results fit")
+    _require(eqn.primitive == "scan" or shape[dim] != 0, "the reduced dim is not empty")
+    _require(not set(dtypes) & set(HALVES), "no accumulator is a half")
+    _require([x.dtype for x in (*combine.inputs, *combine.outputs, *eqn.outputs)] == 4 * dtypes, "dtypes match")
+    _require(combine.identity is None or len(combine.identity) == len(leaves), "the identity has a number per leaf")
+    _require(all(inner.primitive in OPS for inner in combine.eqns), "the combine is pointwise")
+    atoms = [*combine.outputs, *(x for inner in combine.eqns for x in (*inner.inputs, *inner.outputs))]
+    _require(not any(x.shape if isinstance(x, Var) else _symbols(x) for x in atoms), "the combine is scalar and closed")
+    verify(combine)
+
+
+def _call(eqn: Eqn) -> None:
+    _variables(eqn.inputs)
+    _require(callable(eqn.params["function"]) and eqn.params["label"], "there is a function with a label")
+
+
+_CHECKS: dict[str, Callable[[Eqn], None]] = {
+    **dict.fromkeys(OPS, _pointwise),
+    **dict.fromkeys(("broadcast", "gather"), _follows),
+    **dict.fromkeys(("slice", "concat"), _along_one_dim),
+    **dict.fromkeys(("scan", "reduce"), _fold),
+    "iota": _iota,
+    "reshape": _reshape,
+    "call": _call,
+}
+
+
+def _symbols(*atoms: Atom) -> set[sympy.Symbol]:
+    items = [item for x in atoms for item in ([x.value] if isinstance(x, Literal) else (*x.shape, *(x.strides or ())))]
+    return {symbol for item in items if isinstance(item, sympy.Basic) for symbol in item.free_symbols}
+
+
+def verify(function: Graph | Combine) -> None:
+    defined = set(function.inputs)
+    for position, eqn in enumerate(function.eqns):
+        try:
+            _require(eqn.primitive in _CHECKS, "the primitive exists")
+            _require(all(isinstance(x, Literal) or x in defined for x in eqn.inputs), "operands are defined")
+            _require(defined.isdisjoint(eqn.outputs), "results are new")
+            _require(eqn.primitive == "call" or all(x.dtype in DTYPES for x in eqn.outputs), "dtypes are supported")
+            _CHECKS[eqn.primitive](eqn)
+        except InvalidGraphError as error:
+            where = f"equation {position} ({eqn.primitive}) of\n{function}"
+            raise InvalidGraphError(f"expected that {error.message}, in {where}", eqn.location) from None
+        defined.update(eqn.outputs)
+    _require(all(isinstance(x, Literal) or x in defined for x in function.outputs), "an output is not defined")

@@ -1,0 +1,65 @@
+"""The table of rules, each of which writes one op in terms of the graph's primitives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from tracekern.errors import UnsupportedError
+from tracekern.translate.builder import Builder
+from tracekern.translate.sizes import Int
+
+
+@dataclass(frozen=True)
+class Site:
+    """One use of an op. `args`, `kwargs` and `result` hold the fake tensors that tracing saw."""
+
+    builder: Builder
+    op: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Any
+
+    @property
+    def first_result(self) -> torch.Tensor:
+        return self.result if isinstance(self.result, torch.Tensor) else self.result[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.first_result.dtype
+
+    @property
+    def shape(self) -> tuple[Int, ...]:
+        return tuple(self.first_result.shape)
+
+    def unsupported(self, why: str) -> UnsupportedError:
+        return UnsupportedError(f"cannot compile `{self.op}`: {why}", self.builder.location)
+
+
+# `rule(site, *args, **kwargs)` gets a Value for each tensor. It returns a Value for each result, which the caller
+# casts and broadcasts to what PyTorch gives, or NotImplemented to have PyTorch run the op.
+Rule: TypeAlias = Callable[..., Any]
+RULES: dict[Any, Rule] = {}
+_R = TypeVar("_R", bound=Rule)
+
+
+def find_op(name: str) -> Any:
+    """The op called "add", "max.dim" or "prims::add"."""
+    namespace, _, name = name.rpartition("::")
+    return reduce(getattr, name.split("."), getattr(torch.ops, namespace or "aten"))
+
+
+def rule(*ops: Any) -> Callable[[_R], _R]:
+    """Registers a rule for ops or their names. An op without an overload stands for all its overloads."""
+
+    def register(function: _R) -> _R:
+        RULES.update({find_op(op) if isinstance(op, str) else op: function for op in ops})
+        return function
+
+    return register
+
+
+def lookup(table: Mapping[Any, Rule], op: Any) -> Rule | None:
+    return table.get(op) or table.get(getattr(op, "overloadpacket", None))
