@@ -1,0 +1,1 @@
+"""Checks and times tracekern beside its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,64 @@
+"""The workloads in JAX, under the same names."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from benchmarks.workloads import affine
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPU is shared with torch
+jax.config.update("jax_enable_x64", True)  # for int64 indices
+jax.config.update("jax_compilation_cache_dir", f"{tempfile.gettempdir()}/tracekern_benchmarks_jax_{os.getuid()}")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def recurrence(a: Array, b: Array, axis: int, reverse: bool = False) -> Array:
+    return lax.associative_scan(affine, (a, b), reverse, axis)[1]
+
+
+def cummax_index(x: Array) -> tuple[Array, Array]:
+    def later_max(left: Any, right: Any) -> Any:
+        return tuple(jnp.where(right[0] >= left[0], new, old) for old, new in zip(left, right))
+
+    return lax.associative_scan(later_max, (x, lax.broadcasted_iota(jnp.int64, x.shape, 1)), axis=1)
+
+
+def mingru(z: Array, h: Array) -> Array:
+    gate = jax.nn.sigmoid(z.astype(jnp.float32))
+    return recurrence(1 - gate, gate * h, 1).astype(h.dtype)
+
+
+def selective_scan(u: Array, dt: Array, A: Array, B: Array, C: Array) -> Array:
+    step = jax.nn.softplus(dt.astype(jnp.float32))[:, :, None, :]
+    state = recurrence(jnp.exp(step * A[:, :, None]), step * u[:, :, None, :] * B[:, None], 3)
+    return (state * C[:, None]).sum(2).astype(u.dtype)
+
+
+def softmax(x: Array) -> Array:
+    return jax.nn.softmax(x.astype(jnp.float32), 1).astype(x.dtype)
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("cumsum_1d", "cumsum_tall"), partial(jnp.cumsum, axis=0)),
+    **dict.fromkeys(
+        ("cumsum_rows", "cumsum_few_rows", "cumsum_short_rows", "cumsum_middle", "small_call"),
+        partial(jnp.cumsum, axis=1),
+    ),
+    "cummax_index": cummax_index,
+    "logcumsumexp": partial(lax.cumlogsumexp, axis=1),
+    "ema_rows": partial(recurrence, axis=2),
+    "ema_rows_reverse": partial(recurrence, axis=2, reverse=True),
+    "ema_1d": partial(recurrence, axis=0),
+    "mingru": mingru,
+    "returns_reverse": lambda reward, done: recurrence(0.99 * (~done).astype(jnp.float32), reward, 0, reverse=True),
+    "selective_scan": selective_scan,
+    "softmax": softmax,
+    "softmax_long": softmax,
+    "argmax_rows": partial(jnp.argmax, axis=1),
+}

@@ -1,0 +1,138 @@
+"""The workloads, as a user would write them. Decays are near 1, so that a result depends on far-away tiles."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tracekern as tk
+from benchmarks import exact
+
+Scan = Callable[..., Any]
+Inputs = tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Workload:
+    fn: Callable[..., Any]
+    shape: tuple[int, ...]
+    draw: Callable[..., Inputs]  # random inputs for a shape
+    answer: Callable[..., Any]  # in float64
+    custom_scan: bool = False  # torch has no op for it, and `fn` takes the scan to use as `scan=`
+    tolerance: float = 2e-4  # see `exact.error`
+    host_bound: bool = False  # what counts is the host's time per call
+
+    @property
+    def peers(self) -> tuple[str, ...]:
+        return ("torch.compile", "jax") if self.custom_scan else ("torch", "torch.compile", "jax")
+
+    def make_inputs(self, device: torch.device | str, scale: float = 1.0) -> Inputs:
+        """The same inputs each time, with about `scale` times the elements. Long dims take most of the change."""
+        power = 1 + math.log(scale) / math.log(math.prod(self.shape))
+        shape = self.shape if self.host_bound else tuple(max(2, round(size**power)) for size in self.shape)
+        torch.manual_seed(0)
+        with torch.device(device):
+            return self.draw(*shape)
+
+    @staticmethod
+    def floor_bytes(inputs: Inputs, result: exact.Result) -> int:
+        """The least traffic: each input read once, and each output written once."""
+        return sum(x.nbytes for x in (*inputs, *exact.leaves(result)))
+
+
+def affine(left: Inputs, right: Inputs) -> Inputs:
+    (a0, b0), (a1, b1) = left, right
+    return a0 * a1, b0 * a1 + b1
+
+
+def ema(decay: Tensor, x: Tensor, scan: Scan = tk.associative_scan) -> Tensor:
+    return scan(affine, (decay, x), -1)[1]
+
+
+def ema_reverse(decay: Tensor, x: Tensor, scan: Scan = tk.associative_scan) -> Tensor:
+    return scan(affine, (decay, x), -1, reverse=True)[1]
+
+
+def mingru(z: Tensor, h: Tensor, scan: Scan = tk.associative_scan) -> Tensor:
+    gate = torch.sigmoid(z.float())
+    return scan(affine, (1 - gate, gate * h.float()), 1)[1].to(h.dtype)
+
+
+def returns(reward: Tensor, done: Tensor, scan: Scan = tk.associative_scan) -> Tensor:
+    return scan(affine, (0.99 * ~done, reward), 0, reverse=True)[1]
+
+
+def selective_scan(u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, scan: Scan = tk.associative_scan) -> Tensor:
+    step = F.softplus(dt.float())[:, :, None, :]
+    decay = torch.exp(step * A[:, :, None])
+    drive = step * u[:, :, None, :].float() * B[:, None].float()
+    state = scan(affine, (decay, drive), -1)[1]
+    return (state * C[:, None].float()).sum(2).to(u.dtype)
+
+
+def _normal(*shape: int, dtype: torch.dtype = torch.float32) -> Inputs:
+    return (torch.randn(shape, dtype=dtype),)
+
+
+def _ema_inputs(*shape: int) -> Inputs:
+    return 1 - 1e-3 * torch.rand(shape) ** 4, torch.randn(shape)
+
+
+def _mingru_inputs(*shape: int) -> Inputs:
+    return (torch.randn(shape) - 7).bfloat16(), torch.randn(shape).bfloat16()
+
+
+def _returns_inputs(*shape: int) -> Inputs:
+    return torch.randn(shape), torch.rand(shape) < 0.002
+
+
+def _selective_scan_inputs(batch: int, channels: int, length: int, states: int = 16) -> Inputs:
+    u, dt = torch.randn(batch, channels, length), torch.randn(batch, channels, length) - 4
+    A = -torch.exp(7 * torch.rand(channels, states) - 4.5)
+    B, C = torch.randn(batch, states, length), torch.randn(batch, states, length)
+    return u.bfloat16(), dt.bfloat16(), A, B.bfloat16(), C.bfloat16()
+
+
+def _cumsum(shape: tuple[int, ...], dim: int, host_bound: bool = False) -> Workload:
+    answer = partial(exact.cumsum, dim=dim)
+    return Workload(lambda x: torch.cumsum(x, dim), shape, _normal, answer, host_bound=host_bound)
+
+
+def _torch_op(fn: Callable[[Tensor], Any], shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Workload:
+    return Workload(fn, shape, partial(_normal, dtype=dtype), lambda x: fn(x.double()))
+
+
+_custom = partial(Workload, custom_scan=True)
+
+WORKLOADS: dict[str, Workload] = {
+    "cumsum_1d": _cumsum((2**27,), 0),
+    "cumsum_rows": _cumsum((8192, 8192), 1),
+    "cumsum_few_rows": _cumsum((8, 2**23), 1),
+    "cumsum_short_rows": _cumsum((2**21, 32), 1),
+    "cumsum_middle": _cumsum((8, 8192, 1024), 1),
+    "cumsum_tall": _cumsum((2**20, 64), 0),
+    "cummax_index": _torch_op(lambda x: tuple(torch.cummax(x, 1)), (2048, 32768)),
+    "logcumsumexp": _torch_op(lambda x: torch.logcumsumexp(x, 1), (8192, 8192)),
+    "ema_rows": _custom(ema, (8, 1536, 4096), _ema_inputs, partial(exact.recurrence, dim=2)),
+    "ema_rows_reverse": _custom(
+        ema_reverse, (8, 1536, 4096), _ema_inputs, partial(exact.recurrence, dim=2, reverse=True)
+    ),
+    "ema_1d": _custom(ema, (2**26,), _ema_inputs, partial(exact.recurrence, dim=0)),
+    "mingru": _custom(mingru, (8, 4096, 2048), _mingru_inputs, exact.mingru),
+    "returns_reverse": _custom(
+        returns, (4096, 16384), _returns_inputs, lambda reward, done: exact.recurrence(0.99 * ~done, reward, 0, True)
+    ),
+    # The float32 error of each step's exp adds up over the thousands of steps that a slow state remembers.
+    "selective_scan": _custom(
+        selective_scan, (4, 2048, 4096), _selective_scan_inputs, exact.selective_scan, tolerance=2e-3
+    ),
+    "softmax": _torch_op(lambda x: torch.softmax(x, 1), (16384, 8192), torch.bfloat16),
+    "softmax_long": _torch_op(lambda x: torch.softmax(x, 1), (1024, 131072), torch.bfloat16),
+    "argmax_rows": _torch_op(lambda x: torch.argmax(x, 1), (16384, 8192)),
+    "small_call": _cumsum((4, 256), 1, host_bound=True),
+}
