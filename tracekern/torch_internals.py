@@ -1,8 +1,34 @@
 """The private parts of torch that tracekern uses. They are imported here and nowhere else."""
 
 # ruff: noqa: F401
+from torch._C import _are_functorch_transforms_active as are_transforms_active
+from torch._C import _DisableAutocast as disable_autocast
+from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
+from torch._C import _is_fwd_grad_enabled as is_forward_grad_enabled
+from torch._C import _len_torch_function_stack as count_function_modes
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as suspend_transforms
+from torch._guards import Source
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    is_fake,
+)
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.printers import PythonPrinter
+
+
+def constant_source(name: str) -> Source:
+    """Where a ShapeEnv is told that a symbol comes from."""
+    from torch._dynamo.source import ConstantSource  # slow to import
+
+    return ConstantSource(name)

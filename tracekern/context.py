@@ -1,0 +1,111 @@
+"""What holds while a user's function runs, whether it is being traced or run by the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from traceback import walk_tb
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tracekern.errors import ArgumentError, BadIndexError, TraceError, TracekernError, is_user_file
+from tracekern.torch_internals import TorchDispatchMode, get_unwrapped, is_functorch_wrapped_tensor, pytree
+
+if TYPE_CHECKING:
+    from tracekern.operands import Operands
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Gives scans and reductions their meaning. Both take and return leaves in accumulator dtypes."""
+
+    scan: Callable[[Operands, bool, bool], Sequence[torch.Tensor]]  # operands, reverse, exclusive
+    reduce: Callable[[Operands], Sequence[torch.Tensor]]
+
+
+ACTIVE: ContextVar[Evaluator | None] = ContextVar("evaluator", default=None)
+
+
+@contextmanager
+def evaluating(evaluator: Evaluator) -> Iterator[None]:
+    token = ACTIVE.set(evaluator)
+    try:
+        # torch's own scan hides its operator inside torch.compile, which must step aside.
+        with torch.compiler.set_stance("force_eager"), _TorchScans():
+            yield
+    finally:
+        ACTIVE.reset(token)
+
+
+class _TorchScans(TorchFunctionMode):
+    """Sends the operator behind `torch._higher_order_ops.associative_scan` to ours."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not getattr(torch.ops.higher_order, "associative_scan", None):
+            return func(*args, **(kwargs or {}))
+        from tracekern.scans import associative_scan  # which imports this module
+
+        combine, leaves, extra = args
+        return associative_scan(
+            lambda left, right: pytree.tree_leaves(combine(*left, *right, *extra)), list(leaves), dim=0
+        )
+
+
+def _storage_id(tensor: torch.Tensor) -> int:
+    while is_functorch_wrapped_tensor(tensor):
+        tensor = get_unwrapped(tensor)
+    return tensor.untyped_storage()._cdata
+
+
+class ReadOnlyInputs(TorchDispatchMode):
+    """Refuses an op that would write to `inputs` or to a view of one."""
+
+    def __init__(self, inputs: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self.storages = {_storage_id(x) for x in inputs}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op._schema.is_mutable:
+            for position, argument in enumerate(op._schema.arguments):
+                if argument.alias_info is not None and argument.alias_info.is_write:
+                    written = args[position] if position < len(args) else kwargs.get(argument.name)
+                    if any(x is not None and _storage_id(x) in self.storages for x in pytree.tree_leaves(written)):
+                        raise TraceError(
+                            f"`{op.overloadpacket.__name__}` writes to an input or a captured tensor: "
+                            "work on a `.clone()`, or use the op that returns its result, and return the new value"
+                        )
+        return op(*args, **kwargs)
+
+
+def value_dependence(location: str | None = None) -> TraceError:
+    return TraceError(
+        "Python needs a tensor's value here (for an `if`, a `bool`, `.item()` or the like), but a compiled function "
+        "serves all values: keep it a tensor, and choose with `torch.where(condition, a, b)`",
+        location,
+    )
+
+
+def raised_at(error: BaseException) -> str | None:
+    """The innermost "file:line" of the traceback that is the user's."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+    return next((f"{file}:{line}" for file, line in reversed(lines) if is_user_file(file)), None)
+
+
+def explained(error: Exception, location: str | None = None) -> Exception:
+    """Our error for one that PyTorch or the user's code raised."""
+    if isinstance(error, TracekernError | torch.OutOfMemoryError):
+        return error
+    message, location = f"{type(error).__name__}: {error}", location or raised_at(error)
+    if "Dimension out of range" in message or "device" in message:
+        ours: TracekernError = ArgumentError(message, location)
+    elif isinstance(error, IndexError) or "out of bounds" in message:
+        ours = BadIndexError(message, location)
+    else:
+        ours = TraceError(message, location)
+    ours.__cause__ = error
+    return ours

@@ -1,0 +1,164 @@
+"""The caches between a call and a backend: its signature, then its trace, then a runner for its exact metadata."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import torch
+
+from tracekern import backends
+from tracekern.errors import ArgumentError, BackendError, UnsupportedError
+from tracekern.schedule.options import Schedule
+from tracekern.trace import Trace
+from tracekern.trace.signature import Ambient, Signature, check_tensor, has_tangent, make_signature
+from tracekern.trace.symbols import describe
+from tracekern.trace.tracer import Call, make_trace, resolved
+
+MAX_SIGNATURES = 128  # of one function
+MAX_TRACES = 256  # of one signature
+MAX_TRACES_PER_LAYOUT = 64
+MAX_RUNNERS = 4096  # of one signature
+
+Run: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[float]], Any]
+_LOCK = threading.RLock()  # tracing uses state that torch shares between threads
+
+
+def _store(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> None:
+    table[key] = value
+    if len(table) > limit:
+        del table[next(iter(table))]
+
+
+@dataclass(eq=False)
+class Entry:
+    """What is known about the calls that have one signature."""
+
+    signature: Signature
+    traces: dict[Hashable, list[Trace]] = field(default_factory=dict)
+    runs: dict[Hashable, Run] = field(default_factory=dict)
+    # Where a trace depends on the values of floats, `runs` has a longer key, and this says which floats are in it.
+    pinned: dict[Hashable, tuple[int, ...]] = field(default_factory=dict)
+
+    def full_key(self, key: Hashable, floats: Sequence[float]) -> Hashable:
+        positions = self.pinned.get(key)
+        return key if positions is None else (key, *((i, repr(floats[i])) for i in positions))
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A call, with the trace that serves it."""
+
+    call: Call
+    entry: Entry
+    key: tuple[Any, ...]
+    ints: Sequence[int]
+    trace: Trace
+
+    def inputs(self) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]] | None:
+        """What turns the tensors of a call like this one into the trace's inputs, if they differ."""
+        trace, tensors = self.trace, self.call.tensors
+        positions, device = trace.tensors, trace.device
+        with torch.inference_mode(False):
+            constants = [x.to(device) for x in trace.constants]
+        if any(x.device != device or x.is_neg() or x.is_conj() for x in map(tensors.__getitem__, positions)):
+            return lambda tensors: [resolved(tensors[i]).to(device) for i in positions] + constants
+        if constants or len(positions) < len(tensors):
+            return lambda tensors: [tensors[i] for i in positions] + constants
+        return None
+
+    def backend_arguments(self) -> tuple[Trace, Any, Sequence[torch.Tensor]]:
+        return self.trace, self.trace.sizes(self.ints), (self.inputs() or list)(self.call.tensors)
+
+
+class Cache:
+    """Everything compiled for one function's code. It holds none of a call's tensors or functions."""
+
+    def __init__(self) -> None:
+        self.entries: tuple[Entry, ...] = ()  # the last to miss comes first; replaced whole, for other threads' sake
+
+    def traced(
+        self, fn: Any, args: Any, kwargs: Any, options: Hashable, needs_graph: Callable[[Trace], bool]
+    ) -> Traced:
+        with _LOCK:
+            for entry in self.entries:
+                if reading := entry.signature.read(fn, args, kwargs, options):
+                    break
+            else:
+                entry = Entry(make_signature(fn, args, kwargs))
+                if not (reading := entry.signature.read(fn, args, kwargs, options)):
+                    raise ArgumentError("an argument or captured value cannot be read: is a tensor without storage?")
+            self.entries = (entry, *(other for other in self.entries if other is not entry))[:MAX_SIGNATURES]
+            key, tensors, floats = reading
+            call = Call(fn, args, kwargs, entry.signature, tensors, floats)
+            layouts, ints = describe([resolved(x) for x in tensors])
+            traces = entry.traces.get(shared := (key[: entry.signature.statics], layouts), [])
+            for trace in traces:
+                # Building the graph can add guards, for the sizes that were traced.
+                if trace.admits(ints, floats) and not (
+                    needs_graph(trace) and trace.graph and not trace.admits(ints, floats)
+                ):
+                    return Traced(call, entry, key, ints, trace)
+            trace = make_trace(call)
+            _store(entry.traces, shared, [*traces, trace][-MAX_TRACES_PER_LAYOUT:], MAX_TRACES)
+            if needs_graph(trace) and trace.graph:
+                trace.admits(ints, floats)
+            return Traced(call, entry, key, ints, trace)
+
+    def miss(self, fn: Any, args: Any, kwargs: Any, options: Hashable, name: str | None, schedule: Schedule) -> Any:
+        """Makes the call, and leaves a runner for the next one like it."""
+
+        def backend_for(trace: Trace) -> backends.Backend:
+            backend = backends.get(name or ("triton" if trace.device.type == "cuda" else "eager"))
+            if reason := backend.why_not(trace.device):
+                raise BackendError(f"the {backend.name!r} backend cannot run on {trace.device}: {reason}")
+            return backend
+
+        with _LOCK:
+            traced = self.traced(fn, args, kwargs, options, lambda trace: hasattr(backend_for(trace), "lower"))
+            entry, key, call, backend = traced.entry, traced.key, traced.call, backend_for(traced.trace)
+            for tensor in call.tensors:
+                check_tensor(tensor)
+            _check_gradients(traced, backend)
+            run = _with_results(traced, backend.bind(*traced.backend_arguments(), schedule))
+            if traced.trace.pinned:
+                _store(entry.pinned, key, tuple({*entry.pinned.get(key, ()), *traced.trace.pinned}), MAX_RUNNERS)
+            _store(entry.runs, entry.full_key(key, call.floats), run, MAX_RUNNERS)
+        return run(call.tensors, call.floats)
+
+
+def _check_gradients(traced: Traced, backend: backends.Backend) -> None:
+    trace, settings = traced.trace, traced.key[0]
+    if backend.differentiable:
+        if trace.hidden_gradient is not None:
+            raise UnsupportedError(
+                "a trace would lose this line's own rule for gradients (an autograd.Function, or a write or a "
+                "forward-mode value under no_grad): move it out of the function, or use backend='ref'",
+                trace.hidden_gradient,
+            )
+    elif isinstance(settings, Ambient) and settings.transformed:
+        raise UnsupportedError(
+            f"the {backend.name!r} backend cannot run under torch.func's gradients or vmap: use backend='eager'"
+        )
+    elif trace.needs_gradient or (settings and any(has_tangent(traced.call.tensors[i]) for i in trace.tensors)):
+        raise UnsupportedError(
+            f"this call needs a gradient, which the {backend.name!r} backend cannot compute: "
+            "use backend='eager', or call it under torch.no_grad()"
+        )
+
+
+def _with_results(traced: Traced, runner: backends.Runner) -> Run:
+    """`runner`, from a call's leaves to the function's result."""
+    trace, ints, inputs = traced.trace, traced.ints, traced.inputs()
+    results, positions = trace.results, trace.floats
+    devices = trace.output_devices if any(device != trace.device for device in trace.output_devices) else None
+    if results.is_one_tensor and inputs is None and devices is None and len(positions) == len(traced.call.floats):
+        return lambda tensors, floats: runner(tensors, floats)[0]
+
+    def run(tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> Any:
+        outputs = runner(inputs(tensors) if inputs else tensors, [floats[i] for i in positions] if floats else floats)
+        if devices:
+            outputs = [x.to(device) for x, device in zip(outputs, devices)]
+        return results.build(outputs, results.numbers(ints, floats) if results.numbers else ())
+
+    return run

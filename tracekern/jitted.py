@@ -1,0 +1,110 @@
+"""`jit` and `make_graph`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, overload
+
+from tracekern import backends
+from tracekern.context import ACTIVE
+from tracekern.dispatch import Cache
+from tracekern.errors import ArgumentError, BackendError
+from tracekern.graph import Graph
+from tracekern.ref import oracle
+from tracekern.schedule.options import Schedule
+
+_active = ACTIVE.get
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_cache(code: Hashable) -> Cache:
+    return Cache()
+
+
+def _cache_for(fn: Any) -> Cache:
+    """Shared by all functions with one body, so that jitting a fresh lambda on every call compiles once."""
+    if not callable(fn):
+        raise ArgumentError(f"expected a function, not a {type(fn).__name__}; options go by keyword")
+    return _shared_cache(getattr(fn, "__code__", type(fn)))
+
+
+class Jitted:
+    """A compiled function. Calls take `backend=` beside the function's own arguments."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, fn: Callable[..., Any], backend: str | None, schedule: Schedule | None) -> None:
+        if backend is not None:
+            backends.check_name(backend)
+        if not isinstance(schedule, Schedule | None):
+            raise ArgumentError(f"schedule must be a tracekern.Schedule, not a {type(schedule).__name__}")
+        self._cache = _cache_for(fn)
+        functools.update_wrapper(self, fn, updated=())
+        self.backend, self.schedule = backend, schedule or Schedule()
+        self._schedule_key = repr(self.schedule)  # a string keeps its hash
+
+    def __call__(self, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+        fn = self.__wrapped__
+        if _active() is not None:
+            return fn(*args, **kwargs)
+        if backend is None:
+            backend = self.backend
+        elif backend not in backends.NAMES:
+            backends.check_name(backend)
+        if backend == "ref":
+            return oracle.run(fn, args, kwargs)
+        options = (backend, self._schedule_key)
+        for entry in self._cache.entries:
+            if reading := entry.signature.read(fn, args, kwargs, options):
+                key, tensors, floats = reading
+                if run := entry.runs.get(key) or entry.runs.get(entry.full_key(key, floats)):
+                    return run(tensors, floats)
+                break
+        return self._cache.miss(fn, args, kwargs, options, backend, self.schedule)
+
+    def lower(self, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+        """The kernels that a GPU backend would run for these arguments, which may be CPU or meta tensors."""
+        name = backend or self.backend or "triton"
+        lower = None if name == "ref" else getattr(backends.get(name), "lower", None)
+        if lower is None:
+            raise BackendError(f"the {name!r} backend runs PyTorch's ops and has no kernels to lower: name a GPU one")
+        traced = self._cache.traced(self.__wrapped__, args, kwargs, None, lambda trace: True)
+        return lower(*traced.backend_arguments(), self.schedule)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Jitted, (self.__wrapped__, self.backend, self.schedule)
+
+    def __repr__(self) -> str:
+        return f"jit({self.__wrapped__!r}, backend={self.backend!r})"
+
+
+class _Method(functools.partial[Any]):
+    func: Jitted
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func.lower(*self.args, *args, **kwargs)
+
+
+@overload
+def jit(fn: Callable[..., Any], *, backend: str | None = None, schedule: Schedule | None = None) -> Jitted: ...
+@overload
+def jit(*, backend: str | None = None, schedule: Schedule | None = None) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(fn: Any = None, *, backend: str | None = None, schedule: Schedule | None = None) -> Any:
+    """Compiles a pure function of tensors. Without `fn`, returns a decorator.
+
+    backend:  "triton", "cute", "eager" or "ref". By default CUDA tensors get "triton", and others "eager".
+    schedule: overrides for the plans of its kernels.
+    """
+    if fn is None:
+        return functools.partial(Jitted, backend=backend, schedule=schedule)
+    return Jitted(fn, backend, schedule)
+
+
+def make_graph(fn: Callable[..., Any]) -> Callable[..., Graph]:
+    """A function that takes `fn`'s arguments and returns its graph."""
+    cache = _cache_for(fn)
+    return lambda *args, **kwargs: cache.traced(fn, args, kwargs, None, lambda trace: True).trace.graph

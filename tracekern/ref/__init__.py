@@ -1,0 +1,1 @@
+"""Backends made of plain torch ops: the sequential oracle in `oracle`, and the portable one in `eager`."""

@@ -1,0 +1,130 @@
+"""The `eager` backend: the traced ops, run one by one in PyTorch, where autograd sees them as usual."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import sympy
+import torch
+from torch import fx
+
+from tracekern.backends import Runner
+from tracekern.context import explained
+from tracekern.operands import Leaves
+from tracekern.ref import log_depth
+from tracekern.ref.cumulative import ACCUMULATING, repeatable
+from tracekern.schedule.options import Schedule
+from tracekern.trace import Trace
+from tracekern.trace.primitives import FOLD, FOLDS, LIBRARY
+
+_aten = torch.ops.aten
+_CUMULATIVE = {0: _aten.cumsum.default, 1: _aten.cumprod.default}  # by identity
+
+
+def _fold(leaves: Leaves, captured: Leaves, numbers: Sequence[Any], key: int) -> list[torch.Tensor]:
+    fold = FOLDS[key]
+    dim, rank = fold.dim, leaves[0].ndim
+    captured = [x[(None,) * (rank - 1 - x.ndim)].unsqueeze(dim) if x.ndim else x for x in captured]
+    program = _program(fold.combine)
+
+    def combine(left: Leaves, right: Leaves) -> list[torch.Tensor]:
+        return [x.expand_as(right[0]) for x in program(*left, *right, *captured, *numbers)]
+
+    leaves = [x.flip(dim) for x in leaves] if fold.reverse else leaves
+    if fold.reduces:
+        results = [x.squeeze(dim) for x in log_depth.reduce(combine, leaves, dim)]
+    elif fold.identity is not None:
+        results = [repeatable(_CUMULATIVE[fold.identity], leaves[0], dim)]
+    else:
+        results = list(log_depth.scan(combine, leaves, dim))
+    if fold.exclusive:
+        results = [x.roll(1, dim) for x in results]
+    results = [x.flip(dim) for x in results] if fold.reverse else results
+    alone = leaves[0].shape[dim] == 1  # then the results are views of the leaves
+    return [(x.clone() if alone else x).contiguous() for x in results]
+
+
+def _copy(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    return source.to(destination.dtype).expand_as(destination).clone()
+
+
+# A GPU backend also comes here, for a fold over a dtype that it has no kernels for.
+LIBRARY.impl("fold", _fold, "CompositeExplicitAutograd")
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    FOLD: _fold,
+    _aten.copy.default: _copy,  # which has no derivative
+    # A real tensor's strides may differ from those that tracing saw, and only views depend on them.
+    _aten.view.default: torch.reshape,
+    _aten._unsafe_view.default: torch.reshape,
+    **{op: partial(repeatable, op) for op in ACCUMULATING},
+}
+
+
+class _Program:
+    """Runs a module's nodes in order, and drops each value after its last use."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.graph = fx.Graph()
+        self.graph.output(self.graph.graph_copy(module.graph, {}))
+        for node in self.graph.nodes:
+            if replacement := _REPLACEMENTS.get(node.target):
+                node.target = _named(replacement)
+        code = self.graph.python_code("self")
+        self.nodes, self.node_at_line = list(self.graph.nodes), code._lineno_map or {}
+        self.first_line = code._prologue_start
+        namespace = dict(code.globals)
+        exec(compile(code.src, "<eval_with_key>", "exec"), namespace)
+        self.forward = namespace["forward"]
+
+    def __call__(self, *inputs: Any) -> Sequence[torch.Tensor]:
+        try:
+            return self.forward(None, *inputs)
+        except Exception as error:
+            frame: Any = error.__traceback__.tb_next  # type: ignore[union-attr]
+            index = self.node_at_line.get(frame.tb_lineno - self.first_line)
+            raise explained(error, None if index is None else self.nodes[index].meta.get("location"))  # noqa: B904
+
+
+def _named(function: Callable[..., Any]) -> Callable[..., Any]:
+    """fx can call only what has a name."""
+
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return replaced
+
+
+_PROGRAMS: WeakKeyDictionary[fx.GraphModule, _Program] = WeakKeyDictionary()
+
+
+def _program(module: fx.GraphModule) -> _Program:
+    if module not in _PROGRAMS:
+        _PROGRAMS[module] = _Program(module)
+    return _PROGRAMS[module]
+
+
+class Eager:
+    name = "eager"
+    differentiable = True
+
+    def why_not(self, device: torch.device) -> str | None:
+        return None
+
+    def bind(
+        self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], schedule: Schedule
+    ) -> Runner:
+        program, kind = _program(trace.module), trace.device.type
+        # The trace already holds autocast's casts. Its state is the same on every call of this runner.
+        autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+
+        def run(tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> Sequence[torch.Tensor]:
+            with torch.autocast(kind, enabled=False) if autocast else nullcontext():
+                return program(*tensors, *floats)
+
+        return run
+
+
+BACKEND = Eager()

@@ -1,0 +1,98 @@
+"""Scans and reductions with any associative combine. Outside `jit`, each call is compiled on its own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tracekern.context import ACTIVE, Evaluator
+from tracekern.errors import ArgumentError
+from tracekern.jitted import jit
+from tracekern.operands import Operands, prepare
+
+
+def associative_scan(
+    combine: Callable[..., Any],
+    xs: Any,
+    dim: int,
+    reverse: bool = False,
+    *,
+    init: Any = None,
+    exclusive: bool = False,
+    reset: torch.Tensor | None = None,
+) -> Any:
+    """The running `combine(left, right)` of `xs` along `dim`, where `left` is what has accumulated so far.
+
+    xs:        a tensor, or a pytree of tensors and numbers that broadcast together.
+    reverse:   accumulate from the last index towards the first.
+    init:      the state before the first element, structured like `xs`.
+    exclusive: give each position the state before its own element. It needs `init`.
+    reset:     a bool tensor that is true wherever the scan starts again from that element alone.
+    """
+    return _associative_scan(combine, xs, dim, reverse, init, exclusive, reset)
+
+
+def cumsum(x: torch.Tensor, dim: int, reverse: bool = False, *, exclusive: bool = False) -> torch.Tensor:
+    """`torch.cumsum`, in either direction. With `exclusive`, a position leaves out its own element."""
+    return _cumulative("add", x, dim, reverse, exclusive)
+
+
+def cumprod(x: torch.Tensor, dim: int, reverse: bool = False, *, exclusive: bool = False) -> torch.Tensor:
+    """`torch.cumprod`, in either direction. With `exclusive`, a position leaves out its own element."""
+    return _cumulative("mul", x, dim, reverse, exclusive)
+
+
+def reduce(combine: Callable[..., Any], xs: Any, dim: int, keepdim: bool = False, *, init: Any = None) -> Any:
+    """The last state of `associative_scan(combine, xs, dim, init=init)`. Over an empty `dim` it is `init`."""
+    return _reduce(combine, xs, dim, keepdim, init)
+
+
+@jit
+def _associative_scan(combine: Any, xs: Any, dim: int, reverse: bool, init: Any, exclusive: bool, reset: Any) -> Any:
+    if exclusive is True and init is None:
+        raise ArgumentError("exclusive=True needs `init`, which the first position holds")
+    return _scan(prepare(combine, xs, dim, init, reset), reverse, exclusive)
+
+
+@jit
+def _cumulative(name: str, x: torch.Tensor, dim: int, reverse: bool, exclusive: bool) -> torch.Tensor:
+    if not isinstance(x, torch.Tensor):
+        raise ArgumentError(f"x must be a tensor, not a {type(x).__name__}")
+    combine, identity = {"add": (torch.add, 0), "mul": (torch.mul, 1)}[name]
+    leaf = x if x.is_floating_point() or x.is_complex() else x.long()
+    operands = prepare(combine, leaf if x.ndim else leaf[None], dim, identity if exclusive else None)
+    result = _scan(replace(operands, name=name, identity=identity), reverse, exclusive)
+    return result if x.ndim else result[0]
+
+
+@jit
+def _reduce(combine: Any, xs: Any, dim: int, keepdim: bool, init: Any) -> Any:
+    _check_flags(keepdim=keepdim)
+    operands = prepare(combine, xs, dim, init)
+    if operands.leaves[0].shape[operands.dim] != 0:
+        leaves = _evaluator().reduce(operands)
+    elif operands.init is not None:
+        leaves = [x.clone() for x in operands.init]
+    else:
+        raise ArgumentError(f"dim {dim} is empty, and a reduction over no elements needs `init`")
+    return operands.results([x.unsqueeze(operands.dim) if keepdim else x for x in leaves])
+
+
+def _scan(operands: Operands, reverse: bool, exclusive: bool) -> Any:
+    _check_flags(reverse=reverse, exclusive=exclusive)
+    if any(size == 0 for size in operands.leaves[0].shape):
+        return operands.results([x.clone() for x in operands.leaves])
+    return operands.results(_evaluator().scan(operands, reverse, exclusive))
+
+
+def _check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise ArgumentError(f"{name} must be True or False, not a {type(value).__name__}")
+
+
+def _evaluator() -> Evaluator:
+    evaluator = ACTIVE.get()
+    assert evaluator is not None, "every caller is jitted"
+    return evaluator

@@ -1,0 +1,151 @@
+"""Turns the graph that tracing recorded into the plain, functional one that backends get."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tracekern.errors import ArgumentError, TraceError
+from tracekern.torch_internals import FakeTensorMode, get_proxy_mode, make_fx, pytree
+from tracekern.trace.primitives import ELEMENT, FOLD, FOLDS, OPEN_FOLD, Fold
+
+_aten = torch.ops.aten
+
+
+def tag_new_nodes(**meta: Any) -> None:
+    """Gives `meta` to the nodes that the current trace has gained since the last call."""
+    for node in reversed(get_proxy_mode().tracer.graph.nodes):  # type: ignore[union-attr]
+        if "location" in node.meta or node.op == "placeholder":
+            break
+        node.meta.update(meta)
+
+
+def placeholders(module: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in module.graph.nodes if node.op == "placeholder"]
+
+
+def lift_constants(module: fx.GraphModule, mode: FakeTensorMode) -> list[torch.Tensor]:
+    """Makes inputs, after the other tensors, of the tensors that the function wrote out. A number stays a number."""
+    graph, constants = module.graph, []
+    inputs = [node for node in placeholders(module) if isinstance(node.meta["val"], torch.Tensor)]
+    anchor = next(node for node in graph.nodes if node not in inputs)
+    for node in graph.find_nodes(op="get_attr"):
+        constant = getattr(module, node.target)
+        if not isinstance(constant, torch.Tensor):
+            raise TraceError(
+                f"a {type(constant).__name__} cannot be traced: use plain ops, and draw random numbers outside",
+                node.meta.get("location"),
+            )
+        with graph.inserting_before(anchor if constant.ndim else node):
+            if constant.ndim:
+                new = graph.placeholder(f"constant{len(constants)}")
+                constants.append(constant)
+            else:
+                options = {"dtype": constant.dtype, "device": constant.device}
+                new = graph.call_function(_aten.full.default, ([], constant.item()), options)
+        with mode:
+            fake = torch.empty_strided(constant.shape, constant.stride(), dtype=constant.dtype, device=constant.device)
+        new.meta = {"val": fake, "location": node.meta.get("location")}
+        anchor = node.next if anchor is node else anchor
+        node.replace_all_uses_with(new)
+        graph.erase_node(node)
+    return constants
+
+
+def stop_gradients(module: fx.GraphModule) -> None:
+    """A graph has no grad mode, so an op that ran without gradients gets detached operands."""
+    for node in list(module.graph.nodes):
+        for source in node.all_input_nodes if node.meta.get("no_grad") else ():
+            if isinstance(source.meta.get("val"), torch.Tensor):
+                with module.graph.inserting_before(node):
+                    detached = module.graph.call_function(_aten.detach.default, (source,))
+                detached.meta = {"val": source.meta["val"], "location": node.meta["location"]}
+                node.replace_input_with(source, detached)
+
+
+def devices_used(module: fx.GraphModule) -> list[torch.device]:
+    """The devices of the tensors in use. The first is the one to compute on."""
+    devices: dict[torch.device, Any] = {}
+    for node in module.graph.nodes:
+        for value in pytree.tree_leaves(node.meta.get("val")) if node.users else ():
+            if isinstance(value, torch.Tensor):
+                devices.setdefault(value.device, node.meta.get("location"))
+    accelerators = [device for device in devices if device.type != "cpu"]
+    if len(accelerators) > 1:
+        first, second = accelerators[:2]
+        raise ArgumentError(f"tensors are on different devices, {first} and {second}", devices[second])
+    return sorted(devices, key=lambda device: device.type == "cpu")
+
+
+class _Replay(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
+        super().__init__(module)
+        self.device = device
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return target(*args, **({**kwargs, "device": self.device} if "device" in kwargs else kwargs))
+
+    def run_node(self, node: fx.Node) -> Any:
+        result = super().run_node(node)
+        tag_new_nodes(location=node.meta.get("location"))
+        return result
+
+
+def functionalize(module: fx.GraphModule, mode: FakeTensorMode, device: torch.device) -> fx.GraphModule:
+    """The same computation without in-place ops, and with every tensor on `device`."""
+
+    def moved(x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+
+    def replay(*inputs: Any) -> Any:
+        return torch.func.functionalize(_Replay(module, device).run)(*inputs)
+
+    with mode, torch.no_grad():
+        return make_fx(replay)(*(moved(node.meta["val"]) for node in placeholders(module)))
+
+
+def outline_combines(module: fx.GraphModule) -> None:
+    """Replaces each `open_fold`, and the nodes that depend on its elements, by a `fold`."""
+    module.meta["folds"] = []
+    for node in module.graph.find_nodes(op="call_function", target=OPEN_FOLD):
+        leaves, elements, combined, *options = node.args
+        combine, tensors, numbers = _outline(module.graph, elements, combined, end=node)
+        fold = Fold(combine, *options)
+        FOLDS[id(fold)] = fold
+        module.meta["folds"].append(fold)
+        node.target, node.args = FOLD, (leaves, tensors, numbers, id(fold))
+    module.graph.eliminate_dead_code()
+    for node in module.graph.find_nodes(op="call_function", target=ELEMENT):
+        raise TraceError("a value from inside a combine is used outside it: return it as a leaf", node.meta["location"])
+
+
+def _outline(
+    graph: fx.Graph, elements: Sequence[fx.Node], results: Sequence[fx.Node], end: fx.Node
+) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+    """The module from `elements` to `results`, and the tensors and numbers that it takes besides."""
+    inside = dict.fromkeys(elements)
+    for node in graph.nodes:
+        if node is end:
+            break
+        if any(source in inside for source in node.all_input_nodes):
+            inside[node] = None
+    body = [node for node in inside if node not in elements]
+    used = dict.fromkeys([*(source for node in body for source in node.all_input_nodes), *results])
+    captured = [node for node in used if node not in inside]
+    tensors = [node for node in captured if isinstance(node.meta["val"], torch.Tensor)]
+    numbers = [node for node in captured if node not in tensors]
+
+    combine, copies = fx.Graph(), {}
+    for node in (*elements, *tensors, *numbers):
+        copies[node] = combine.placeholder(node.name)
+        copies[node].meta = dict(node.meta)
+    for node in body:
+        if node.target is _aten.clone.default:  # it only guarded against writes, of which none is left
+            copies[node] = copies[node.all_input_nodes[0]]
+        else:
+            copies[node] = combine.node_copy(node, copies.__getitem__)
+    combine.output([copies[node] for node in results])
+    return fx.GraphModule(torch.nn.Module(), combine), tensors, numbers

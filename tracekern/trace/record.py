@@ -1,0 +1,60 @@
+"""What tracing leaves behind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from tracekern.graph import Graph
+from tracekern.torch_internals import disable_autocast, disable_current_modes
+from tracekern.trace.results import Results
+from tracekern.trace.symbols import Symbols
+
+
+@dataclass(eq=False)
+class Trace:
+    """A function, for every call with the same static values and layouts whose sizes pass its guards."""
+
+    name: str
+    module: fx.GraphModule  # functional ATen ops and folds; takes tensors, then floats
+    device: torch.device
+    symbols: Symbols
+    tensors: Sequence[int]  # which of a call's tensors the module takes
+    constants: Sequence[torch.Tensor]  # made by the function, and taken after those
+    floats: Sequence[int]  # which of a call's floats it takes
+    pinned: dict[int, str]  # the repr of each float on whose value it depends
+    results: Results
+    output_devices: Sequence[torch.device]  # where PyTorch would leave each output
+    needs_gradient: bool
+    hidden_gradient: str | None  # the user's line whose own rule for gradients the module lacks
+    traced_floats: Sequence[float]
+    _guard_count: int = field(default=-1, init=False)
+    _guards: Callable[..., list[Any]] = field(init=False, repr=False)
+
+    @cached_property
+    def graph(self) -> Graph:
+        from tracekern.translate import scans, translate  # noqa: F401  (the rule for folds imports this package)
+
+        with disable_current_modes(), disable_autocast(), torch.inference_mode(False), torch.no_grad():
+            return translate(self.module, name=self.name)
+
+    def admits(self, ints: Sequence[int], floats: Sequence[float]) -> bool:
+        """Whether the trace, and its graph if that has been built, hold for these values."""
+        if self._guard_count != (count := len(self.symbols.env.guards) + len(self.symbols.env.replacements)):
+            self.pinned |= {i: repr(self.traced_floats[i]) for i in self.symbols.guarded_floats()}
+            self._guard_count, self._guards = count, self.symbols.evaluator(self.symbols.guards())
+        if any(repr(floats[position]) != value for position, value in self.pinned.items()):
+            return False
+        try:
+            return all(self._guards(ints, floats))
+        except ZeroDivisionError:  # an earlier guard, which rules that out, has failed
+            return False
+
+    def sizes(self, ints: Sequence[int]) -> dict[sympy.Symbol, int]:
+        return dict(zip(self.symbols.ints, ints))

@@ -1,0 +1,64 @@
+"""Traces scans and reductions. `init` and `reset` become ordinary ops and leaves here, so no backend knows them."""
+
+from functools import partial
+
+import torch
+
+from tracekern.context import Evaluator
+from tracekern.operands import FlatCombine, Leaves, Operands
+from tracekern.trace.primitives import ELEMENT, OPEN_FOLD
+
+
+def _fold(operands: Operands, combine: FlatCombine, leaves: Leaves, *flags: bool) -> Leaves:
+    left, right = ([ELEMENT(x) for x in leaves] for _ in range(2))
+    combined = combine([x.clone() for x in left], [x.clone() for x in right])  # a combine may work in place
+    return OPEN_FOLD(list(leaves), left + right, combined, operands.name, operands.identity, operands.dim, *flags)
+
+
+def _combine_unless(skip: torch.Tensor, combine: FlatCombine, left: Leaves, right: Leaves) -> list[torch.Tensor]:
+    """`right` where `skip` is true, and elsewhere `combine(left, right)`."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (*left, *right)):
+        # A skipped combine still gets a zero gradient, which a NaN among its operands would turn into a NaN.
+        sides = [[torch.where(skip, r.detach(), x) for x, r in zip(side, right)] for side in (left, right)]
+    else:
+        sides = [[x.clone() for x in side] for side in (left, right)]
+    return [torch.where(skip, x, y) for x, y in zip(right, combine(*sides))]
+
+
+def _segmented(combine: FlatCombine, left: Leaves, right: Leaves) -> list[torch.Tensor]:
+    """The last leaf says whether a span holds a reset."""
+    return [*_combine_unless(right[-1], combine, left[:-1], right[:-1]), left[-1] | right[-1]]
+
+
+def _scan(operands: Operands, reverse: bool, exclusive: bool) -> Leaves:
+    leaves, dim, init, reset = operands.leaves, operands.dim, operands.init, operands.reset
+    if init is not None:
+        length = leaves[0].shape[dim]
+        first = torch.arange(length, device=leaves[0].device) == (length - 1 if reverse else 0)
+        first = first[(None,) * dim + (slice(None),) + (None,) * (leaves[0].ndim - dim - 1)]
+    if init is not None and operands.identity is None:
+        # With the scanned dim in front, `init` and captured tensors broadcast as they do against a slice.
+        skip = (~first if reset is None else ~first | reset).movedim(dim, 0)
+        right = [x.movedim(dim, 0) for x in leaves]
+        left = [x.expand_as(right[0]) for x in init]
+        leaves = [x.movedim(0, dim) for x in _combine_unless(skip, operands.combine, left, right)]
+    if reset is None:
+        results = _fold(operands, operands.combine, leaves, False, reverse, exclusive)
+    else:
+        combine = partial(_segmented, operands.combine)
+        results = _fold(operands, combine, [*leaves, reset], False, reverse, exclusive)[:-1]
+    if init is not None and exclusive:
+        starts = first if reset is None else first | reset
+        results = [torch.where(starts, filler.unsqueeze(dim), x) for filler, x in zip(init, results)]
+    return results
+
+
+def _reduce(operands: Operands) -> Leaves:
+    totals = _fold(operands, operands.combine, operands.leaves, True, False, False)
+    if operands.init is None:
+        return totals
+    left, right = [x[None].clone() for x in operands.init], [x[None] for x in totals]
+    return [x.expand_as(right[0])[0] for x in operands.combine(left, right)]
+
+
+EVALUATOR = Evaluator(_scan, _reduce)

@@ -1,0 +1,122 @@
+"""The structure of a call, compiled to a function that checks another call against it and reads its leaves."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd import forward_ad
+
+from tracekern.errors import ArgumentError, TraceError
+from tracekern.torch_internals import (
+    FakeTensor,
+    are_transforms_active,
+    count_function_modes,
+    is_any_autocast_enabled,
+)
+from tracekern.trace.uses import Uses
+from tracekern.trace.walk import Walk
+
+
+class Ambient(NamedTuple):
+    """The settings that rarely hold, and that change what a function means."""
+
+    autocast: tuple[torch.dtype | None, ...]
+    default_device: torch.device
+    transformed: bool  # by torch.func
+    forward_mode: bool
+
+
+def ambient() -> Ambient:
+    autocast = [torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")]
+    forward_mode = forward_ad._current_level >= 0
+    return Ambient(tuple(autocast), torch.get_default_device(), are_transforms_active(), forward_mode)
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _unusual_address(tensor: torch.Tensor, settings: Ambient) -> Hashable:
+    return None if settings.transformed else (tensor.data_ptr() & 15, has_tangent(tensor))
+
+
+def _aliases(*tensors: torch.Tensor) -> tuple[int, ...]:
+    first: dict[int, int] = {}
+    return tuple(first.setdefault(id(x), position) for position, x in enumerate(tensors))
+
+
+def check_tensor(tensor: torch.Tensor, allowed: tuple[type, ...] = ()) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter, *allowed):
+        raise ArgumentError(f"a {type(tensor).__name__} is not a plain tensor: convert it to a torch.Tensor first")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise ArgumentError("sparse, nested and quantized tensors are not supported: convert to a dense one first")
+
+
+_READER = """\
+def read(fn, args, kwargs, options):
+    try:
+        {lines}
+        unusual = is_any_autocast_enabled() or are_transforms_active() or count_function_modes()
+        settings = ambient() if unusual or forward_ad._current_level >= 0 else None
+        key = (settings, is_grad_enabled(), get_default_dtype(), {statics} options, {metadata})
+        return key, [{tensors}], [{floats}]
+    except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
+        return None
+"""
+_METADATA = "{0}.shape, {0}.stride(), {0}.dtype, {0}.device, {0}.requires_grad, {0}.is_neg(), {0}.is_conj(), "
+_ADDRESS = "{0}.data_ptr() & 15 if settings is None else unusual_address({0}, settings), "
+_NAMESPACE = {
+    "is_any_autocast_enabled": is_any_autocast_enabled,
+    "are_transforms_active": are_transforms_active,
+    "count_function_modes": count_function_modes,
+    "forward_ad": forward_ad,
+    "ambient": ambient,
+    "is_grad_enabled": torch.is_grad_enabled,
+    "get_default_dtype": torch.get_default_dtype,
+    "unusual_address": _unusual_address,
+    "aliases": _aliases,
+}
+
+Reading = tuple[tuple[Hashable, ...], list[torch.Tensor], list[float]]
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """`read(fn, args, kwargs, options)` gives a key, tensors and floats, or None for a call of another structure.
+
+    Calls with equal keys differ only in their tensors' contents and in finite floats.
+    """
+
+    read: Callable[[Any, Sequence[Any], dict[str, Any], Hashable], Reading | None]
+    uses: Uses
+    statics: int  # how much of a key a trace depends on, besides the tensors' layouts
+    arguments: int  # the tensors are arguments, then captured ones, then hidden ones
+    visible: int
+
+
+def make_signature(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
+    uses, known = Uses(), -1
+    while known < len(uses.codes):  # code that a walk finds can name more for the next one to follow
+        known, walk = len(uses.codes), Walk(uses)
+        try:
+            walk.call(fn, args, kwargs)
+        except RecursionError:
+            raise TraceError("the call reaches values that are nested too deeply: pass only what it needs") from None
+    for tensor in walk.leaves:
+        check_tensor(tensor, allowed=(FakeTensor,))
+    tensors = walk.tensors + walk.hidden
+    # Symbolic floats are taken to be finite.
+    statics = [*walk.statics, *(f"{x} - {x} == 0" for x in walk.floats)]
+    statics += [f"aliases({', '.join(walk.hidden)})"] * (len(walk.hidden) > 1)
+    metadata = _METADATA if any(isinstance(x, FakeTensor) for x in walk.leaves) else _METADATA + _ADDRESS
+    source = _READER.format(
+        lines="\n        ".join(walk.lines),
+        statics="".join(f"{x}, " for x in statics),
+        metadata="".join(map(metadata.format, tensors)),
+        tensors=", ".join(tensors),
+        floats=", ".join(walk.floats),
+    )
+    namespace = _NAMESPACE | walk.constants
+    exec(compile(source, "<frozen tracekern reader>", "exec"), namespace)
+    return Signature(namespace["read"], uses, 3 + len(statics), walk.arguments, len(walk.tensors))  # type: ignore[arg-type]

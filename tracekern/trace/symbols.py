@@ -1,0 +1,104 @@
+"""Symbolic sizes, strides and floats: making them for a call, and evaluating expressions over them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from tracekern.torch_internals import SYMPY_INTERP, DimDynamic, FakeTensorMode, PythonPrinter, ShapeEnv, constant_source
+
+FREE = -1
+
+
+class Layout(NamedTuple):
+    """What tensors that share a trace have in common."""
+
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    sizes: tuple[int, ...]  # 0, 1 or FREE
+    # Each dim longer than 1, by rising stride: 0, 1, FREE, or `(d,)` for the stride times the size of dim d.
+    strides: tuple[tuple[int, int | tuple[int]], ...]
+
+
+def describe(tensors: Sequence[torch.Tensor]) -> tuple[tuple[Layout, ...], list[int]]:
+    """The tensors' layouts, and the values of everything FREE in them."""
+    layouts, values = [], []
+    for tensor in tensors:
+        shape, strides = tensor.shape, tensor.stride()
+        values += [size for size in shape if size > 1]
+        known: dict[int, int | tuple[int]] = {0: 0, 1: 1}
+        pattern = []
+        for stride, dim in sorted((strides[d], d) for d, size in enumerate(shape) if size > 1 and 0 not in shape):
+            pattern.append((dim, known.get(stride, FREE)))
+            values += [stride] * (stride not in known)
+            known.setdefault(stride * shape[dim], (dim,))
+        sizes = tuple(size if size < 2 else FREE for size in shape)
+        layouts.append(Layout(tensor.dtype, tensor.device, tensor.requires_grad, sizes, tuple(pattern)))
+    return tuple(layouts), values
+
+
+class Symbols:
+    """The symbols of one trace. `ints` are in the order of `describe`'s values."""
+
+    def __init__(self) -> None:
+        self.env = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self.mode = FakeTensorMode(shape_env=self.env)
+        self.ints: list[sympy.Symbol] = []
+        self.floats: dict[int, sympy.Symbol] = {}  # by position among the call's floats
+
+    def new_int(self, value: int) -> Any:
+        source = constant_source(f"size{len(self.ints)}")
+        self.ints.append(self.env.create_symbol(value, source, DimDynamic.DYNAMIC))
+        return self.env.create_symintnode(self.ints[-1], hint=value)
+
+    def new_float(self, position: int, value: float) -> Any:
+        source = constant_source(f"float{position}")
+        self.floats[position] = self.env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
+        return self.env.create_symfloatnode(self.floats[position], hint=value)
+
+    def new_tensors(self, layouts: Sequence[Layout], values: Sequence[int]) -> list[torch.Tensor]:
+        remaining, tensors = iter(values), []
+        for layout in layouts:
+            sizes = [self.new_int(next(remaining)) if size == FREE else size for size in layout.sizes]
+            strides: dict[int, Any] = {}
+            for dim, rule in layout.strides:
+                if isinstance(rule, tuple):
+                    strides[dim] = strides[rule[0]] * sizes[rule[0]]
+                else:
+                    strides[dim] = self.new_int(next(remaining)) if rule == FREE else rule
+            for dim in reversed(range(len(sizes))):  # a stride that is never used is the row-major one
+                if dim not in strides:
+                    later = dim + 1
+                    strides[dim] = (
+                        strides[later] * (sizes[later] if layout.sizes[later] else 1) if later in strides else 1
+                    )
+            with self.mode:
+                ordered = [strides[dim] for dim in range(len(sizes))]
+                tensor = torch.empty_strided(sizes, ordered, dtype=layout.dtype, device=layout.device)
+            tensors.append(tensor.requires_grad_(layout.requires_grad))
+        return tensors
+
+    def guards(self) -> list[Any]:
+        """What tracing and translation have assumed so far."""
+        replaced = [sympy.Eq(symbol, value, evaluate=False) for symbol, value in self.env.replacements.items()]
+        deferred = [check.expr for checks in self.env.deferred_runtime_asserts.values() for check in checks]
+        return [*(guard.expr for guard in self.env.guards), *replaced, *deferred]
+
+    def guarded_floats(self) -> set[int]:
+        guarded = set().union(*(guard.free_symbols for guard in self.guards()))
+        return {position for position, symbol in self.floats.items() if symbol in guarded}
+
+    def evaluator(self, expressions: Sequence[Any]) -> Callable[[Sequence[int], Sequence[float]], list[Any]]:
+        """A function from the values of `ints`, and all the call's floats, to those of `expressions`."""
+        printer = PythonPrinter()
+        lines = [
+            "def evaluate(ints, floats):",
+            f"[{', '.join(map(str, self.ints))}] = ints",
+            *(f"{symbol} = floats[{position}]" for position, symbol in self.floats.items()),
+            f"return [{', '.join(map(printer.doprint, expressions))}]",
+        ]
+        namespace: dict[str, Any] = dict(SYMPY_INTERP)
+        exec("\n    ".join(lines), namespace)
+        return namespace["evaluate"]

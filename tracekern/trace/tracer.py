@@ -1,0 +1,240 @@
+"""Runs a function on fake tensors and symbolic floats, and records its ops."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CellType
+from typing import Any
+
+import torch
+from torch import fx
+from torch.overrides import TorchFunctionMode
+
+from tracekern.context import ReadOnlyInputs, evaluating, explained, raised_at, value_dependence
+from tracekern.errors import TraceError, TracekernError, user_location
+from tracekern.torch_internals import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    disable_autocast,
+    disable_current_modes,
+    enable_python_dispatcher,
+    is_fake,
+    is_forward_grad_enabled,
+    make_fx,
+    pytree,
+    suspend_transforms,
+)
+from tracekern.trace import passes
+from tracekern.trace.record import Trace
+from tracekern.trace.results import Results
+from tracekern.trace.scans import EVALUATOR
+from tracekern.trace.signature import Signature, ambient
+from tracekern.trace.symbols import Symbols, describe
+from tracekern.trace.walk import Walk
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call, and the leaves that its signature read."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    signature: Signature
+    tensors: Sequence[torch.Tensor]
+    floats: Sequence[float]
+
+
+def resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """Kernels read memory, and would miss a negation or conjugation that torch has put off."""
+    return tensor.resolve_neg().resolve_conj()
+
+
+def make_trace(call: Call) -> Trace:
+    """Every float stays symbolic, unless the function turns out to need its value."""
+    pinned = {position for position, x in enumerate(call.floats) if not math.isfinite(x)}
+    while True:
+        try:
+            trace = _Tracer(call, pinned).run()
+        except TracekernError:
+            if len(pinned) == len(call.floats):
+                raise
+            pinned = set(range(len(call.floats)))  # something may accept only a real float
+            continue
+        if not (guarded := trace.symbols.guarded_floats()):
+            return trace
+        pinned |= guarded
+
+
+class _Tracer:
+    def __init__(self, call: Call, pinned: set[int]) -> None:
+        self.call, self.pinned, self.symbols = call, pinned, Symbols()
+        self.grad_enabled = torch.is_grad_enabled()
+        settings = ambient()
+        self.transformed = settings.transformed or settings.forward_mode
+        self.forward_mode = settings.forward_mode
+        self.layouts, self.ints = describe([resolved(x) for x in call.tensors])
+        if settings.transformed:  # under `vmap`, a tensor does not tell whether it needs a gradient
+            self.layouts = tuple(x._replace(requires_grad=x.dtype.is_floating_point) for x in self.layouts)
+        self.outputs: list[torch.Tensor] = []
+
+    def run(self) -> Trace:
+        call, symbols = self.call, self.symbols
+        with self._isolated():
+            tensors = symbols.new_tensors(self.layouts, self.ints)
+            floats = [symbols.new_float(i, x) for i, x in enumerate(call.floats) if i not in self.pinned]
+            self.recorder = _Recorder(tensors, self.forward_mode)
+            with symbols.mode:
+                module = make_fx(lambda *inputs: self._run_function(inputs))(*tensors, *floats)
+            with disable_autocast():
+                return self._finish(module)
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        try:
+            with (
+                disable_current_modes(),
+                suspend_transforms(),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(self.grad_enabled),
+                enable_python_dispatcher(),
+            ):
+                yield
+        except DataDependentOutputException as error:
+            raise value_dependence(raised_at(error)) from None
+        except DynamicOutputShapeException as error:
+            raise TraceError(
+                f"the size of `{error.func.overloadpacket.__name__}`'s result depends on a tensor's values: keep the "
+                "full size and mask with `torch.where`, or do this outside the function",
+                raised_at(error),
+            ) from None
+        except Exception as error:
+            raise explained(error)  # noqa: B904
+
+    def _run_function(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        call, count, visible = self.call, len(self.call.tensors), self.call.signature.visible
+        tensors, symbolic = iter(inputs[:visible]), iter(inputs[count:])
+        floats = (x if i in self.pinned else next(symbolic) for i, x in enumerate(call.floats))
+        walk = Walk(call.signature.uses, lambda leaf: next(floats if isinstance(leaf, float) else tensors))
+        fn, args, kwargs = walk.call(call.fn, call.args, call.kwargs)
+        hidden = _HiddenTensors({id(x): fake for x, fake in zip(call.tensors[visible:], inputs[visible:])})
+        with evaluating(EVALUATOR), hidden, self.recorder:
+            result = fn(*args, **kwargs)
+        self._check_nothing_stored(walk)
+        self.results = Results(result, self.outputs, self.symbols)
+        self.outputs = [hidden.fake(x) for x in self.outputs]
+        return self.outputs
+
+    def _check_nothing_stored(self, walk: Walk) -> None:
+        """A later call would not repeat the store, and the caller would be left with a fake tensor or nothing."""
+        again = Walk(self.call.signature.uses)
+        again.call(self.call.fn, self.call.args, self.call.kwargs)
+        leaked = any(isinstance(x, FakeTensor) and x.fake_mode is self.symbols.mode for x in again.leaves)
+        if leaked or any(_contents(now) != _contents(before) for now, before in walk.copies):
+            raise TraceError(
+                "the function assigns to a variable, attribute or item that outlives the call: "
+                "return the new value, and store it outside"
+            )
+
+    def _finish(self, module: fx.GraphModule) -> Trace:
+        call, symbols = self.call, self.symbols
+        module.graph.eliminate_dead_code()
+        constants = passes.lift_constants(module, symbols.mode)
+        passes.stop_gradients(module)
+        devices = passes.devices_used(module) or [x.device for x in self.layouts] or [torch.device("cpu")]
+        device = devices[0]
+        if self.recorder.mutates or len(devices) > 1:
+            module = passes.functionalize(module, symbols.mode, device)
+            module.graph.eliminate_dead_code()
+        passes.outline_combines(module)
+
+        # Unused arguments stay, so that the graph's inputs are the ones that its reader expects.
+        arguments = [i for i in range(call.signature.arguments) if self.layouts[i].device == device]
+        kept = []
+        for position, node in enumerate(passes.placeholders(module)):
+            if node.users or position in arguments:
+                kept.append(position)
+            else:
+                module.graph.erase_node(node)
+        module.recompile()
+        count, first_float = len(call.tensors), len(call.tensors) + len(constants)
+        needs_gradient = self.grad_enabled and any(x.requires_grad for x in self.outputs)
+        name = getattr(call.fn, "__name__", type(call.fn).__name__).lstrip("_")
+        return Trace(
+            name=name if name.isidentifier() else "fn",
+            module=module,
+            device=device,
+            symbols=symbols,
+            tensors=[i for i in kept if i < count],
+            constants=[constants[i - count] for i in kept if count <= i < first_float],
+            floats=[list(symbols.floats)[i - first_float] for i in kept if i >= first_float],
+            pinned={i: repr(call.floats[i]) for i in self.pinned},
+            results=self.results,
+            output_devices=[x.device for x in self.outputs],
+            needs_gradient=needs_gradient,
+            hidden_gradient=self.recorder.hidden_gradient if needs_gradient or self.transformed else None,
+            traced_floats=call.floats,
+        )
+
+
+def _contents(holder: Any) -> list[Any]:
+    if isinstance(holder, CellType):
+        return [id(holder.cell_contents)]
+    if isinstance(holder, dict):  # a warning notes in the globals that it has been shown
+        return [(key, id(value)) for key, value in holder.items() if key != "__warningregistry__"]
+    return list(map(id, holder))
+
+
+class _Recorder(ReadOnlyInputs):
+    """Notes, for each op, the user's line and whether gradients were off."""
+
+    def __init__(self, inputs: Sequence[torch.Tensor], forward_mode: bool) -> None:
+        super().__init__(inputs)
+        self.forward_mode = forward_mode
+        self.grad_enabled = torch.is_grad_enabled()
+        self.mutates = False
+        self.hidden_gradient: str | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(op, types, args, kwargs)
+        if op.namespace == "prim":
+            return result
+        location, mutable = user_location(), op._schema.is_mutable
+        self.mutates |= mutable
+        operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        no_grad = self.grad_enabled and not torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+        in_custom_function = not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+        if op.namespace != "aten":  # its own autograd rule is recorded with it
+            no_grad = no_grad and not in_custom_function
+        elif (in_custom_function and (no_grad or self.forward_mode)) or (no_grad and (mutable or self.forward_mode)):
+            self.hidden_gradient, no_grad = self.hidden_gradient or location, False
+        passes.tag_new_nodes(location=location, no_grad=no_grad)
+        return result
+
+
+class _HiddenTensors(TorchFunctionMode):
+    """Swaps in the stand-in for each captured tensor that the function still reaches in person."""
+
+    def __init__(self, fakes: dict[int, torch.Tensor]) -> None:
+        super().__init__()
+        self.fakes = fakes
+
+    def fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in self.fakes:
+            return self.fakes[id(tensor)]
+        if is_fake(tensor):
+            return tensor
+        raise TraceError(
+            f"the function uses a tensor of shape {tuple(tensor.shape)} that a later call could not find again by "
+            "name: pass it as an argument, or keep it in a variable, attribute or item"
+        )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.grad.__get__:  # type: ignore[attr-defined]
+            raise TraceError("a traced tensor has no `.grad`: pass the gradient as an argument")
+        kwargs = kwargs or {}
+        if any(isinstance(x, torch.Tensor) and self.fake(x) is not x for x in pytree.tree_leaves((args, kwargs))):
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self.fake, (args, kwargs))
+        return func(*args, **kwargs)

@@ -1,0 +1,93 @@
+"""What the user's code can read, judged from its bytecode. It errs towards reading too much."""
+
+import dis
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType
+
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_NAMED_ACCESSES = (*_GLOBAL_LOADS, "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_STORES = ("STORE_GLOBAL", "STORE_ATTR")  # watched too, to catch a traced tensor that is left there
+# With any of these, code can reach an attribute that it never names.
+_REFLECTION = frozenset(
+    """getattr hasattr vars dir __dict__ __getattribute__ attrgetter methodcaller asdict astuple replace deepcopy
+    parameters named_parameters buffers named_buffers children named_children modules named_modules state_dict
+    get_parameter get_buffer get_submodule functional_call""".split()  # noqa: SIM905
+)
+
+
+@dataclass(frozen=True)
+class CodeUses:
+    globals: tuple[str, ...]
+    imports: tuple[str, ...]
+    accesses: tuple[tuple[str, frozenset[Hashable] | None], ...]  # a name, and the items read of it (None: any)
+    strings: frozenset[str]
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _items_read(following: list[dis.Instruction]) -> frozenset[Hashable] | None:
+    match [(x.opname, x.argval) for x in following]:
+        case [("LOAD_CONST", str() | int() as item), ("BINARY_SUBSCR", _)]:
+            return frozenset([item])
+        case [("LOAD_ATTR" | "LOAD_METHOD", "append"), *_]:
+            return frozenset()
+    return None
+
+
+@lru_cache(maxsize=4096)
+def code_uses(code: CodeType) -> CodeUses:
+    names, imports, accesses, strings = [], [], [], set()
+    for block in _nested(code):
+        instructions = [x for x in dis.get_instructions(block) if x.opname != "EXTENDED_ARG"]
+        strings |= {x for x in block.co_consts if isinstance(x, str) and x.isidentifier()}
+        for position, instruction in enumerate(instructions):
+            if instruction.opname in (*_GLOBAL_LOADS, "STORE_GLOBAL"):
+                names.append(instruction.argval)
+            if instruction.opname == "IMPORT_NAME":
+                imports.append(instruction.argval)
+            if instruction.opname in _NAMED_ACCESSES:
+                accesses.append((instruction.argval, _items_read(instructions[position + 1 : position + 3])))
+            if instruction.opname in _STORES:
+                accesses.append((instruction.argval, None))
+            if instruction.opname == "MATCH_CLASS":  # it tests types, and reads attributes by position
+                accesses += [("isinstance", None), ("getattr", None)]
+    return CodeUses(tuple(dict.fromkeys(names)), tuple(imports), tuple(accesses), frozenset(strings))
+
+
+@dataclass
+class Uses:
+    """The union over all the code that a call can reach. An object may pass from any of it to any other."""
+
+    codes: set[CodeType] = field(default_factory=set)
+    items: dict[str, frozenset[Hashable] | None] = field(default_factory=dict)
+    globals: set[str] = field(default_factory=set)
+    strings: set[str] = field(default_factory=set)
+
+    def add(self, code: CodeType) -> None:
+        self.codes.add(code)
+        uses = code_uses(code)
+        self.globals.update(uses.globals)
+        self.strings |= uses.strings
+        for name, items in uses.accesses:
+            known = self.items.get(name, frozenset())
+            self.items[name] = None if known is None or items is None else known | items
+
+    def mentions(self, name: str) -> bool:
+        return name in self.items or name in self.strings
+
+    @property
+    def reflects(self) -> bool:
+        return not _REFLECTION.isdisjoint(self.items)
+
+    @property
+    def tests_for_floats(self) -> bool:
+        """A symbolic float is not a `float`, so code that asks would take the wrong branch."""
+        asks = any(name in self.items for name in ("isinstance", "type", "isscalar", "__class__"))
+        return asks and ("float" in self.globals or any(name in self.items for name in ("Real", "Number", "isscalar")))

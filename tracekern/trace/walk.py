@@ -1,0 +1,359 @@
+"""Walks everything that a call can reach by name: its arguments, closures, globals, attributes and items.
+
+One walk does two jobs. It writes straight-line code that reads the same places again, and it makes copies of the
+containers and functions on the way to each tensor and float, with a stand-in in its place.
+
+Some places cannot be copied, such as a class's attributes. A float there is static, and a tensor there is `hidden`:
+tracing recognises it by identity.
+"""
+
+import copy
+import enum
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, Generic
+
+import numpy as np
+import sympy
+import torch
+
+from tracekern.errors import TraceError, is_user_file
+from tracekern.torch_internals import pytree
+from tracekern.trace.uses import Uses, code_uses
+
+MAX_VALUES = 100_000
+_MAX_RUN_TIME_ITEMS = 32  # a longer list of numbers is one static value
+_SCALARS = frozenset((bool, int, float, str, type(None)))
+_VALUES = (int, str, bytes, range, frozenset, torch.Size, torch.dtype, torch.device, type(None), enum.Enum)
+_LIBRARIES = tuple(str(Path(module.__file__).parent) for module in (np, sympy))
+_MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", "_forward_hooks", "_forward_pre_hooks"}
+_NEVER_CALLED = ("__init__", "__repr__", "__post_init__", "__init_subclass__", "__setstate__", "__annotate_func__")
+
+
+@cache
+def _is_users(filename: str | None) -> bool:
+    return filename is not None and is_user_file(filename) and not filename.startswith(_LIBRARIES)
+
+
+def _is_users_module(name: str) -> bool:
+    module = sys.modules.get(name)
+    if name.partition(".")[0] in ("torch", *sys.stdlib_module_names) and not hasattr(module, "__file__"):
+        return False
+    return _is_users(getattr(module, "__file__", None) or "<prompt>")
+
+
+def _plain_numbers(values: Sequence[Any]) -> Hashable:
+    types = tuple(map(type, values))
+    if not _SCALARS.issuperset(types):
+        raise TypeError
+    return types, tuple(values)
+
+
+class Walk:
+    """`stand_in(leaf)` gives what the copies hold in place of each tensor and float, in order."""
+
+    def __init__(self, uses: Uses, stand_in: Callable[[Any], Any] = lambda leaf: leaf) -> None:
+        self.uses, self.stand_in = uses, stand_in
+        self.lines: list[str] = []
+        self.constants: dict[str, Any] = {"plain_numbers": _plain_numbers}  # names and keys never enter the source
+        self.statics: list[str] = []  # each of these lists holds expressions
+        self.tensors: list[str] = []
+        self.hidden: list[str] = []
+        self.floats: list[str] = []
+        self.arguments = 0  # how many of `tensors` are arguments
+        self.leaves: list[torch.Tensor] = []
+        self.copies: list[tuple[Any, Any]] = []  # each mutable copy, and a snapshot of it
+        self._seen: dict[Hashable, tuple[str, Any]] = {}
+        self._open: set[int] = set()
+
+    def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
+        self._require(f"len(args) == {len(args)}")
+        self._require(f"list(kwargs) == {self._constant(list(kwargs))}" if kwargs else "not kwargs")
+        args = tuple(self._visit(x, f"args[{i}]", True) for i, x in enumerate(args))
+        kwargs = {key: self._visit(x, f"kwargs[{self._constant(key)}]", True) for key, x in kwargs.items()}
+        self.arguments = len(self.tensors)
+        return self._visit(fn, "fn", True), args, kwargs
+
+    def _constant(self, value: Any) -> str:
+        name = f"c{len(self.constants)}"
+        self.constants[name] = value
+        return name
+
+    def _require(self, condition: str) -> None:
+        self.lines.append(f"if not ({condition}): return None")
+
+    def _require_same(self, value: Any, name: str, *, weakly: bool = False) -> None:
+        weakly = weakly and type(value).__weakrefoffset__ != 0
+        known = f"{self._constant(weakref.ref(value))}()" if weakly else self._constant(value)
+        self._require(f"{name} is {known}")
+
+    def _bind(self, expression: str) -> str:
+        if len(self.lines) > 2 * MAX_VALUES:
+            raise TraceError(f"the call reaches more than {MAX_VALUES} values by name: pass only what it needs")
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def _visit(self, value: Any, expression: str, copyable: bool, items: frozenset[Hashable] | None = None) -> Any:
+        """`value`, or a copy with stand-ins. `items` are the only ones read, if it is a plain container."""
+        name = self._bind(expression)
+        if isinstance(value, (torch.Tensor, float, complex, np.generic, np.ndarray, *_VALUES)):
+            self._require_same(type(value), f"type({name})")
+            return self._leaf(value, name, copyable)
+        copyable = copyable and id(value) not in self._open  # a copy cannot hold itself
+        key = (id(value), copyable, items)
+        if key in self._seen:
+            self._require(f"{name} is {self._seen[key][0]}")
+            return value
+        self._seen[key] = name, value
+        count = len(self.tensors) + len(self.floats)
+        if copyable:
+            self._open.add(id(value))
+        result = self._node(value, name, copyable, items)
+        if copyable:
+            self._open.remove(id(value))
+        if len(self.tensors) + len(self.floats) > count:
+            del self._seen[key]  # the order of the stand-ins must not depend on what is shared
+        return result
+
+    def _leaf(self, value: Any, name: str, copyable: bool) -> Any:
+        if isinstance(value, torch.Tensor):
+            self.leaves.append(value)
+            (self.tensors if copyable else self.hidden).append(name)
+            return self.stand_in(value) if copyable else value
+        if isinstance(value, float) and copyable and not self.uses.tests_for_floats:
+            self.floats.append(name if type(value) is float else f"float({name})")
+            return self.stand_in(value)
+        if isinstance(value, np.generic | np.ndarray):
+            self.statics.append(f"({name}.dtype, {name}.shape, {name}.tobytes())")
+        else:  # a repr tells -0.0 from 0.0, and finds a NaN equal to itself
+            self.statics.append(f"repr({name})" if isinstance(value, float | complex) else name)
+        return value
+
+    def _node(self, value: Any, name: str, copyable: bool, items: frozenset[Hashable] | None) -> Any:
+        if isinstance(value, ModuleType | type):
+            self._require_same(value, name)
+            return self._namespace(value, name, copyable)
+        self._require_same(type(value), f"type({name})")
+        if isinstance(value, FunctionType):
+            return self._function(value, name, copyable)
+        if isinstance(value, MethodType):
+            parts = self._fields(value, name, ("__func__", "__self__"), copyable)
+            return value if parts is None else MethodType(*parts)
+        if isinstance(value, partial):
+            parts = self._fields(value, name, ("func", "args", "keywords"), copyable)
+            return value if parts is None else type(value)(parts[0], *parts[1], **parts[2])
+        if isinstance(value, BuiltinMethodType) and not isinstance(value.__self__, ModuleType | None):
+            self._fields(value, name, ("__name__", "__self__"), False)
+        elif isinstance(value, property):
+            self._fields(value, name, ("fget",), False)
+        elif isinstance(value, staticmethod | classmethod):
+            self._fields(value, name, ("__func__",), False)
+        elif isinstance(value, slice):
+            self._fields(value, name, ("start", "stop", "step"), False)
+        elif isinstance(value, set | deque):
+            self._visit(list(value), f"list({name})", False)
+        elif type(value) in (tuple, list, dict):
+            return self._container(value, name, copyable, items)
+        else:
+            return self._object(value, name, copyable)
+        return value
+
+    def _fields(self, value: Any, name: str, fields: Iterable[str], copyable: bool) -> list[Any] | None:
+        """The visited fields, or None if none has changed."""
+        old = {field: getattr(value, field) for field in fields}
+        new = [self._visit(x, f"{name}.{field}", copyable) for field, x in old.items()]
+        return None if all(a is b for a, b in zip(new, old.values())) else new
+
+    def _entries(
+        self, table: Any, name: str, keys: Iterable[Any], copyable: bool, named: bool = False
+    ) -> dict[Any, Any]:
+        """The entries that have changed. `named` says that code reaches them only by these names."""
+        changed = {}
+        for key in keys:
+            items = self.uses.items.get(key) if named else None
+            new = self._visit(table[key], f"{name}[{self._constant(key)}]", copyable, items)
+            if new is not table[key]:
+                changed[key] = new
+        return changed
+
+    def _watched(self, duplicate: Any) -> Any:
+        self.copies.append((duplicate, copy.copy(duplicate)))
+        return duplicate
+
+    def _container(self, value: Any, name: str, copyable: bool, items: frozenset[Hashable] | None = None) -> Any:
+        present: Any = value if isinstance(value, dict) else range(-len(value), len(value))
+        keys: Iterable[Any]
+        if items is not None and all(item in present for item in items):
+            keys = sorted(items, key=repr)
+        elif isinstance(value, dict):
+            keys = list(value)
+            self._require(f"list({name}) == {self._constant(keys)}" if value else f"not {name}")
+        elif len(value) > _MAX_RUN_TIME_ITEMS and _SCALARS.issuperset(map(type, value)):
+            self.statics.append(f"plain_numbers({name})")
+            return value
+        else:
+            keys = range(len(value))
+            self._require(f"len({name}) == {len(value)}")
+        if not (changed := self._entries(value, name, keys, copyable)):
+            return value
+        duplicate = list(value) if isinstance(value, tuple) else copy.copy(value)
+        for key, new in changed.items():
+            duplicate[key] = new
+        if isinstance(value, tuple):
+            return getattr(type(value), "_make", type(value))(duplicate)
+        return self._watched(duplicate)
+
+    def _function(self, function: FunctionType, name: str, copyable: bool) -> FunctionType:
+        code, scope = function.__code__, function.__globals__
+        self._require_same(code, f"{name}.__code__")
+        users = _is_users(code.co_filename)  # of a library's function, only the closure can hold what is the user's
+        cells = list(function.__closure__ or ())
+        for position, (variable, cell) in enumerate(zip(code.co_freevars, cells)):
+            if cell != CellType():
+                items = self.uses.items.get(variable) if users else None
+                new = self._visit(cell.cell_contents, f"{name}.__closure__[{position}].cell_contents", copyable, items)
+                if new is not cell.cell_contents:
+                    cells[position] = CellType(new)
+                    self.copies.append((cells[position], CellType(new)))
+        defaults, new_globals = None, {}
+        if users:
+            self.uses.add(code)
+            # `def f(x)` can gain a default, but that changes no call that already worked.
+            if function.__defaults__ or function.__kwdefaults__:
+                defaults = self._fields(function, name, ("__defaults__", "__kwdefaults__"), copyable)
+            new_globals = self._globals(function, name, copyable)
+            attributes = [key for key in vars(function) if self.uses.mentions(key)]
+            self._entries(vars(function), f"{name}.__dict__", attributes, False)
+        if not (defaults or new_globals or any(a is not b for a, b in zip(cells, function.__closure__ or ()))):
+            return function
+        scope = self._watched(scope | new_globals) if new_globals else scope
+        duplicate = FunctionType(code, scope, function.__name__, None, tuple(cells))
+        duplicate.__defaults__, duplicate.__kwdefaults__ = defaults or (function.__defaults__, function.__kwdefaults__)
+        vars(duplicate).update(vars(function))
+        return duplicate
+
+    def _globals(self, function: FunctionType, name: str, copyable: bool) -> dict[str, Any]:
+        uses, scope = code_uses(function.__code__), function.__globals__
+        for imported in uses.imports:
+            if imported in sys.modules:
+                self._visit(sys.modules[imported], f"{self._constant(sys.modules)}[{self._constant(imported)}]", False)
+        if not uses.globals:
+            return {}
+        table = self._bind(f"{name}.__globals__")
+        for builtin in (key for key in uses.globals if key not in scope):
+            self._require(f"{self._constant(builtin)} not in {table}")
+        return self._entries(scope, table, [key for key in uses.globals if key in scope], copyable, named=True)
+
+    def _namespace(self, value: ModuleType | type, name: str, copyable: bool) -> Any:
+        if isinstance(value, type):
+            self._class(value, constructed=True)
+        elif _is_users_module(value.__name__):
+            keys = [key for key in vars(value) if self.uses.mentions(key) and not key.startswith("__")]
+            if changed := self._entries(vars(value), f"{name}.__dict__", keys, copyable, named=True):
+                duplicate = ModuleType(value.__name__)
+                vars(duplicate).update(vars(value) | changed)
+                self._watched(vars(duplicate))
+                return duplicate
+        return value
+
+    def _class(self, kind: type, constructed: bool) -> None:
+        for base in kind.__mro__:
+            if (base, constructed) in self._seen or not _is_users_module(base.__module__):
+                continue
+            self._seen[base, constructed] = "", base
+            keys = []
+            for key, member in vars(base).items():
+                if key.startswith("__") and key.endswith("__"):  # Python calls these without naming them
+                    wanted = isinstance(member, FunctionType) and (constructed or key not in _NEVER_CALLED)
+                else:
+                    wanted = self.uses.mentions(key) or key == "forward" or (self.uses.reflects and key[0] != "_")
+                if wanted and not isinstance(member, MemberDescriptorType):
+                    keys.append(key)
+            if keys:
+                self._entries(vars(base), self._bind(f"{self._constant(base)}.__dict__"), keys, False)
+
+    def _object(self, value: Any, name: str, copyable: bool) -> Any:
+        kind = type(value)
+        self._class(kind, constructed=False)
+        if isinstance(value, tuple | list | dict):
+            if getattr(value, "__dict__", value) is not value:
+                self._attributes(value, name, False)
+            return self._container(value, name, copyable)
+        if kind.__eq__ is not object.__eq__ and kind.__hash__ is not None and not _is_users_module(kind.__module__):
+            self.statics.append(name)  # such as a Fraction or a Path
+            return value
+        for base in kind.__mro__:
+            for slot in vars(base).values() if "__slots__" in vars(base) else ():
+                if isinstance(slot, MemberDescriptorType) and hasattr(value, slot.__name__):
+                    self._visit(slot.__get__(value), f"{self._constant(slot)}.__get__({name})", False)
+        # Only an instance of classes written in Python is no more than its attributes.
+        transparent = kind is SimpleNamespace or all(map(_is_written_in_python, kind.__mro__[:-1] or [object]))
+        transparent = transparent and not _is_operator(value)
+        if not transparent:
+            self._require_same(value, name, weakly=True)
+        if isinstance(value, Mapping) and not transparent:
+            self._visit(dict(value), f"dict({name})", False)
+        if not hasattr(value, "__dict__") or _is_operator(value):
+            return value
+        copyable = copyable and transparent and not any(vars(base).get("__slots__") for base in kind.__mro__)
+        if not (changed := self._attributes(value, name, copyable)):
+            return value
+        duplicate = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
+        vars(duplicate).update(vars(value) | changed)
+        self._watched(vars(duplicate))
+        return duplicate
+
+    def _attributes(self, value: Any, name: str, copyable: bool) -> dict[str, Any]:
+        attributes, table = vars(value), self._bind(f"{name}.__dict__")
+        self._require(f"len({table}) == {len(attributes)}")  # a new one may hide the class's
+        whole = self.uses.reflects or _is_read_by_libraries(type(value))
+        is_module = isinstance(value, torch.nn.Module)
+        implicit = ("__wrapped__", "forward", "_forward_hooks", "_forward_pre_hooks")
+        keys = [
+            key
+            for key in attributes
+            if not (is_module and key in _MODULE_INTERNALS)
+            and (key in implicit or self.uses.mentions(key) or (whole and not key.startswith("__")))
+        ]
+        if type(value).__module__.startswith("tracekern."):
+            keys = [key for key in keys if key == "__wrapped__"]
+        changed = self._entries(attributes, table, keys, copyable, named=not whole)
+        for key in _MODULE_MEMBERS if is_module else ():
+            members, inner = attributes[key], self._bind(f"{table}[{self._constant(key)}]")
+            self._require(f"list({inner}) == {self._constant(list(members))}" if members else f"not {inner}")
+            wanted = [member for member in members if whole or self.uses.mentions(member)]
+            if new := self._entries(members, inner, wanted, copyable):
+                changed[key] = self._watched(members | new)
+        return changed
+
+
+def _is_written_in_python(kind: type) -> bool:
+    """A class written in C has a constructor of its own, or cannot be changed."""
+    immutable = kind.__flags__ & (1 << 8)
+    return kind is Generic or not (immutable or isinstance(vars(kind).get("__new__"), BuiltinMethodType))
+
+
+def _is_operator(value: Any) -> bool:
+    """torch's ops cache what they look up in their attributes."""
+    return type(value).__module__.startswith(("torch._ops", "torch._higher_order_ops", "torch._library"))
+
+
+def _is_read_by_libraries(kind: type) -> bool:
+    """Whether code that is not walked may read any attribute, as `nn.Linear.forward` and `tree_map` do."""
+    bases = [base for base in kind.__mro__ if base is not torch.nn.Module]
+    return kind in pytree.SUPPORTED_NODES or any(base.__module__.startswith(("torch", "collections")) for base in bases)
