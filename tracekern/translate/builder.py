@@ -11,7 +11,7 @@ import torch
 
 from tracekern.errors import ArgumentError, UnsupportedError
 from tracekern.graph import Atom, Combine, Eqn, Literal, Number, Shape, Var
-from tracekern.graph.ops import HALVES, OPS
+from tracekern.graph.ops import OPS
 from tracekern.translate import constants
 from tracekern.translate.simplify import live_equations
 from tracekern.translate.sizes import SYMBOLIC, Int, broadcast_shapes, expression, is_empty, replaced
@@ -21,7 +21,6 @@ Operand: TypeAlias = Any  # a Value, or a number that may be symbolic
 CombineFunction: TypeAlias = Callable[[Sequence[Value], Sequence[Value]], Sequence[Operand]]
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "ne": "xor"}
-_NEUTRAL = {"mul": 1, "div": 1, "and": True, "or": False}  # not add: -0.0 + 0 is 0.0
 
 
 class Builder:
@@ -70,10 +69,8 @@ class Builder:
         return operands[0] if made_by == primitive else x
 
     def full(self, shape: Sequence[Int], number: Any, dtype: torch.dtype) -> Value:
-        if isinstance(number, torch.SymBool):
-            number = bool(number)
-        elif isinstance(number, SYMBOLIC) and expression(number).is_number:
-            number = int(number) if isinstance(number, torch.SymInt) else float(number)
+        if isinstance(number, torch.SymBool) or (isinstance(number, SYMBOLIC) and expression(number).is_number):
+            number = number.node.pytype(number)
         if not isinstance(number, SYMBOLIC):
             return Value(self, Literal(constants.convert(number, dtype), dtype), tuple(shape))
         if self.scalar:
@@ -91,9 +88,11 @@ class Builder:
         return self.emit("iota", [], torch.int64, [shape[dim]]).to(dtype).broadcast(shape, [dim])
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        if x.dtype == dtype:
+            return x
         source = self.before("cast", x)
-        if x.dtype == dtype or (source.dtype in HALVES and x.dtype == torch.float32 and source.dtype == dtype):
-            return x if x.dtype == dtype else source
+        if source.dtype == dtype and widened(dtype) == x.dtype:  # a half that was only widened
+            return source
         return self.pointwise("cast", [x], dtype)
 
     def pointwise(self, primitive: str, operands: Sequence[Value], dtype: torch.dtype) -> Value:
@@ -107,9 +106,9 @@ class Builder:
             return self.emit(primitive, [first.stored(), *rest], dtype, ()).expand(shape)
         if primitive == "where" and operands[0].constant is not None:
             return operands[1 if operands[0].constant else 2].expand(shape)
-        if primitive in _NEUTRAL and (dtype == torch.bool or primitive in ("mul", "div")):
-            for kept, other in [operands] if primitive == "div" else [operands, operands[::-1]]:
-                if other.constant == _NEUTRAL[primitive]:
+        if (neutral := _neutral(primitive, dtype)) is not None:
+            for kept, other in [operands] if primitive in ("sub", "div") else [operands, operands[::-1]]:
+                if other.constant == neutral:
                     return kept.expand(shape)
         return self.emit(primitive, [x.expand(shape) for x in operands], dtype, shape)
 
@@ -201,6 +200,13 @@ class Builder:
         if keepdim:
             results = [x.broadcast([1 if d in dims else n for d, n in enumerate(shape)], kept) for x in results]
         return results
+
+
+def _neutral(primitive: str, dtype: torch.dtype) -> Number | None:
+    """The right operand that leaves the left one as it is. Adding 0.0 does not: it loses the sign of -0.0."""
+    if dtype == torch.bool:
+        return {"and": True, "or": False}.get(primitive)
+    return ({"mul": 1, "div": 1} if dtype.is_floating_point else {"mul": 1, "add": 0, "sub": 0}).get(primitive)
 
 
 def _accumulators(leaves: Sequence[Value]) -> list[Value]:

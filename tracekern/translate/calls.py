@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from tracekern.torch_internals import pytree
-from tracekern.translate.builder import Builder
 from tracekern.translate.rules import Site
 from tracekern.translate.sizes import SYMBOLIC, dense_strides, expression
 from tracekern.translate.value import Value
@@ -35,19 +34,12 @@ class TorchCall:
             return next(remaining) if leaf is torch.Tensor else leaf
 
         args, kwargs = self.structure.unflatten(map(actual, self.leaves))
-        return tensors_in(self.op(*args, **kwargs))
+        # Kernels read memory, where a lazy conjugation or negation does not show.
+        return [x.resolve_conj().resolve_neg() for x in tensors_in(self.op(*args, **kwargs))]
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def call(builder: Builder, function: Any, label: str, operands: Sequence[Value], results: Any) -> list[Value]:
-    """A value for each fake tensor in `results`."""
-    outputs = [builder.variable(x.dtype, x.shape) for x in tensors_in(results)]
-    builder.layouts.update({x.atom: dense_strides(fake) for x, fake in zip(outputs, tensors_in(results))})
-    builder.append("call", operands, outputs, function=function, label=label)
-    return outputs
 
 
 def call_op(site: Site, operands: Sequence[Value]) -> list[Value]:
@@ -58,6 +50,8 @@ def call_op(site: Site, operands: Sequence[Value]) -> list[Value]:
     for x, fake in zip(operands, tensors_in(leaves)):
         builder.layouts.setdefault(x.atom, dense_strides(fake))
     leaves = [torch.Tensor if isinstance(x, torch.Tensor) else x for x in leaves]
-    leaves = [builder.device if isinstance(x, torch.device) else x for x in leaves]
     function = TorchCall(_FOR_ANY_STRIDES.get(site.op, site.op), tuple(leaves), structure)
-    return call(builder, function, site.op.overloadpacket.__name__, operands, site.result)
+    outputs = [builder.variable(x.dtype, x.shape) for x in tensors_in(site.result)]
+    builder.layouts.update({x.atom: dense_strides(fake) for x, fake in zip(outputs, tensors_in(site.result))})
+    builder.append("call", operands, outputs, function=function, label=site.op.overloadpacket.__name__)
+    return outputs

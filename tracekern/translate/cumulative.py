@@ -35,7 +35,7 @@ def _add_scaled(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
     return [peak0.maximum(peak1), rises.select(total0, total1) * ratio + rises.select(total1, total0)]
 
 
-@rule("logcumsumexp", "_logcumsumexp")
+@rule("logcumsumexp")
 def _logcumsumexp(site: Site, x: Value, dim: int) -> Value:
     leaves = [x, site.builder.full((), 1, x.dtype)]
     peak, total = site.builder.scan(

@@ -6,7 +6,13 @@ from tracekern.torch_internals import get_decompositions
 from tracekern.translate.rules import Rule, find_op
 
 _NAMES = """
-hardswish hardsigmoid
+addcdiv addcmul deg2rad rad2deg frac heaviside isneginf isposinf logit nan_to_num sinc
+special_entr special_xlog1py xlogy
+celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu log_sigmoid_forward mish
+_prelu_kernel threshold _safe_softmax
+binary_cross_entropy_with_logits huber_loss mse_loss nll_loss_forward smooth_l1_loss soft_margin_loss
+count_nonzero dist nansum norm trace
+channel_shuffle diag_embed linalg_cross narrow_copy pixel_shuffle pixel_unshuffle rot90
 """
 
 DECOMPOSITIONS: dict[Any, Rule] = get_decompositions([find_op(name) for name in _NAMES.split()])

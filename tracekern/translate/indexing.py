@@ -1,5 +1,6 @@
 """Rules for indexing by integer tensors. Negative indices count from the end only where they do in PyTorch."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,7 +42,7 @@ def _embedding(site: Site, table: Value, index: Value, *gradient_options: Any) -
     return _gather(site, table, [index.broadcast(site.shape, range(index.ndim))], [None, index.ndim], site.shape)
 
 
-@rule("index.Tensor", "_unsafe_index.Tensor")
+@rule("index.Tensor")
 def _index(site: Site, x: Value, indices: Sequence[Value | None]) -> Value:
     given = {dim: index.to(torch.int64) for dim, index in enumerate(indices) if index is not None}
     rank = max(index.ndim for index in given.values())
@@ -52,6 +53,11 @@ def _index(site: Site, x: Value, indices: Sequence[Value | None]) -> Value:
     wrapped = [(index < 0).select(index + x.shape[dim], index) for dim, index in given.items()]
     placed = [index.broadcast(site.shape, range(first + rank - index.ndim, first + rank)) for index in wrapped]
     return _gather(site, x, placed, dims, site.shape)
+
+
+@rule("take")
+def _take(site: Site, x: Value, index: Value) -> Value:
+    return _index(site, x.reshape([math.prod(x.shape)]), [index])
 
 
 @rule("index_put")

@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from tracekern.errors import UnsupportedError
 from tracekern.graph import Graph, Var
 from tracekern.graph.ops import DTYPES
 from tracekern.torch_internals import TorchDispatchMode, enable_python_dispatcher, pytree
 from tracekern.translate.builder import Builder
 from tracekern.translate.calls import call_op, tensors_in
 from tracekern.translate.decompositions import DECOMPOSITIONS
-from tracekern.translate.factories import constant
 from tracekern.translate.rules import RULES, Site, lookup
 from tracekern.translate.simplify import live_equations, settle
 from tracekern.translate.sizes import SYMBOLIC, dense_strides, expression, is_empty
@@ -25,18 +23,14 @@ _aten = torch.ops.aten
 _SETTLED = (_aten._assert_tensor_metadata.default, _aten._assert_scalar.default)
 
 
-def translate(module: fx.GraphModule, name: str = "fn", input_names: Sequence[str] | None = None) -> Graph:
-    """The graph of a functional module whose nodes hold fake values. It may add guards to their ShapeEnv."""
+def translate(module: fx.GraphModule, name: str = "fn") -> Graph:
+    """The graph of a functional module on one device, whose nodes hold fake values. It may add guards on them."""
     placeholders = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     results = [node.meta["val"] for node in pytree.tree_leaves(module.graph.output_node().args)]
-    tensors = tensors_in(placeholders)
-    devices = [x.device for x in tensors or results]
-    builder = Builder(max(devices, key=lambda device: device.type != "cpu", default=None))
+    tensors: list[Any] = tensors_in(placeholders)
+    builder = Builder(next((x.device for x in (*tensors, *results)), None))
     builder.input_storages = [x.untyped_storage() for x in tensors]
-    inputs = [
-        builder.variable(x.dtype, x.shape, strides=tuple(map(expression, x.stride())), name=input_name)
-        for x, input_name in zip(tensors, input_names or [None] * len(tensors))
-    ]
+    inputs = [builder.variable(x.dtype, x.shape, strides=tuple(map(expression, x.stride()))) for x in tensors]
     remaining = iter(inputs)
     values = interpret(builder, module, [next(remaining) if isinstance(x, torch.Tensor) else x for x in placeholders])
 
@@ -57,8 +51,6 @@ def _variables(values: Sequence[Value]) -> tuple[Var, ...]:
 def _output(x: Value, fake: torch.Tensor, taken: Sequence[Value]) -> Value:
     """A variable with the layout of `fake` that is neither an input nor another output."""
     builder, layout = x.builder, dense_strides(fake)
-    if fake.device != builder.device:
-        raise UnsupportedError(f"a result is on {fake.device} and an input on {builder.device}: pass `device=`")
     x = x.stored()
     if builder.layouts.get(x.atom, layout) != layout or any(x.atom is other.atom for other in taken):
         if x.dtype not in DTYPES:
@@ -75,9 +67,7 @@ def interpret(builder: Builder, module: fx.GraphModule, arguments: Sequence[Any]
     outer_location = builder.location
     for node in module.graph.nodes:
         builder.location = node.meta.get("location") or outer_location
-        if node.op == "get_attr":
-            values[node] = constant(builder, operator.attrgetter(node.target)(module))
-        elif node.op == "call_function":
+        if node.op == "call_function":
             values[node] = _translate_node(builder, node, values)
     builder.location = outer_location
     return pytree.tree_leaves(fx.node.map_arg(module.graph.output_node().args, values.__getitem__))
@@ -85,13 +75,13 @@ def interpret(builder: Builder, module: fx.GraphModule, arguments: Sequence[Any]
 
 def _translate_node(builder: Builder, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
     op: Any = node.target
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     if op is operator.getitem:
-        return args[0][args[1]]
+        return values[node.all_input_nodes[0]][node.args[1]]
     result = node.meta.get("val")
     is_number = isinstance(result, (*SYMBOLIC, bool, int, float))
     if op in _SETTLED or (is_number and torch.Tag.data_dependent_output not in getattr(op, "tags", ())):
         return result
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
     fake_args, fake_kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
     return _translate_op(Site(builder, op, fake_args, fake_kwargs, result), args, kwargs)
 
@@ -102,8 +92,9 @@ def _translate_op(site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     builder, fakes = site.builder, tensors_in(site.result)
     leaves = pytree.tree_leaves((args, kwargs))
     operands = [x for x in leaves if isinstance(x, Value)]
-    results = NotImplemented
-    if all(x.dtype in DTYPES for x in (*operands, *fakes)) and not any(isinstance(x, complex) for x in leaves):
+    dtypes = {x.dtype for x in operands} | {x.dtype for x in fakes}
+    results: Any = NotImplemented
+    if dtypes.issubset(DTYPES) and not any(isinstance(x, complex) for x in leaves):
         if fakes and all(is_empty(x.shape) for x in fakes):
             results = [builder.full(x.shape, 0, x.dtype) for x in fakes]
         elif rule := lookup(RULES, site.op):
@@ -123,8 +114,9 @@ def _check_supported(site: Site) -> None:
         raise site.unsupported("it writes to an argument; use an op that returns its result")
     if torch.Tag.nondeterministic_seeded in site.op.tags and _draws_random_numbers(site):
         raise site.unsupported("it is random; draw the numbers outside the function and pass them in")
-    shapes = [size for x in tensors_in(site.result) for size in x.shape if isinstance(size, torch.SymInt)]
-    if torch.Tag.data_dependent_output in site.op.tags or not all(size.node.has_hint() for size in shapes):
+    sizes: list[Any] = [size for x in tensors_in(site.result) for size in x.shape]
+    known = all(isinstance(size, int) or size.node.has_hint() for size in sizes)
+    if torch.Tag.data_dependent_output in site.op.tags or not known:
         raise site.unsupported(
             "its result's size or Python value depends on the data; keep the full size and mask with `torch.where`"
         )
@@ -156,10 +148,7 @@ class _Decomposer(TorchDispatchMode):
             return self._values_of(decomposition(*self.site.args, **self.site.kwargs))
 
     def _values_of(self, tree: Any) -> Any:
-        def value(x: torch.Tensor) -> Value:
-            return self.values[id(x)][1] if id(x) in self.values else constant(self.site.builder, x)
-
-        return pytree.tree_map_only(torch.Tensor, value, tree)
+        return pytree.tree_map_only(torch.Tensor, lambda x: self.values[id(x)][1], tree)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

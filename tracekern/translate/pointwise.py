@@ -220,6 +220,20 @@ def _isinf(site: Site, x: Value) -> Value:
     return abs(x).eq(math.inf) if x.dtype.is_floating_point else site.builder.full((), False, torch.bool)
 
 
+@arithmetic("hypot")
+def _hypot(x: Value, y: Value) -> Value:
+    # Squaring the ratio, not the sides, cannot overflow.
+    long, short = abs(x).maximum(abs(y)), abs(x).minimum(abs(y))
+    ratio = long.eq(0).select(0, short / long)
+    return (abs(x).eq(math.inf) | abs(y).eq(math.inf)).select(math.inf, long * (1 + ratio * ratio).sqrt())
+
+
+@rule("round.decimals")
+def _round_decimals(site: Site, x: Value, decimals: int) -> Value:
+    scale = 10.0 ** abs(decimals)
+    return (x * scale).op("round") / scale if decimals >= 0 else (x / scale).op("round") * scale
+
+
 @arithmetic("lerp")
 def _lerp(start: Value, end: Value, weight: Value) -> Value:
     # Starting from the nearer end makes both ends exact.

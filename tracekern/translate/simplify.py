@@ -47,7 +47,7 @@ def settle(graph: Graph, layouts: Mapping[Atom, Shape | None], final: Callable[[
     renamed: dict[Var, Var] = {}
 
     def define(var: Var) -> Var:
-        strides = var.strides or layouts.get(var)
+        strides = layouts.get(var) if var.strides is None else var.strides
         shape = tuple(map(final, var.shape))
         renamed[var] = replace(var, shape=shape, strides=strides and tuple(map(final, strides)))
         return renamed[var]

@@ -31,7 +31,7 @@ def _slice_start(start: Int | None, size: Int) -> Int:
     return 0 if start < 0 else start
 
 
-@view_rule("view", "squeeze", "_reshape_alias")
+@view_rule("view", "squeeze")
 @rule("_unsafe_view")
 def _reshape(site: Site, x: Value, *args: Any, **kwargs: Any) -> Value:
     if x.dtype.itemsize != site.dtype.itemsize or (x.dtype != site.dtype and torch.bool in (x.dtype, site.dtype)):

@@ -1,0 +1,220 @@
+"""Every op that has a lowering, on the samples of PyTorch's OpInfo database.
+
+A seeded subset runs by default. With TRACEKERN_ALL_SAMPLES=1 the evaluator gets every sample in every dtype.
+"""
+
+import math
+import os
+import random
+from functools import cache, partial
+from unittest import mock
+
+import pytest
+import torch
+from conftest import DEVICE
+from evaluator import Translated
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import tracekern as tk
+from tracekern.graph.ops import DTYPES, HALVES
+from tracekern.translate.decompositions import DECOMPOSITIONS
+from tracekern.translate.rules import RULES
+
+aten = torch.ops.aten
+ON_GPU = DEVICE.type == "cuda"
+ALL_SAMPLES = bool(os.environ.get("TRACEKERN_ALL_SAMPLES"))
+LOWERED = {**RULES, **DECOMPOSITIONS}
+LOWERED_NAMES = {str(op).split(".")[1] for op in LOWERED}
+
+# Entries that reach a lowered op under another name.
+COMPOSITES = """
+__getitem__ __rpow__ float half long bool isfinite log_softmax softmax logsigmoid layer_norm rms_norm group_norm pad
+prelu vector_norm entr xlog1py cross nll_loss cross_entropy normalize softsign repeat_interleave diff take_along_dim
+"""
+UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+NOT_SAMPLED = (
+    "as_strided",
+    "as_strided.partial_views",
+    "as_strided_copy",
+    "linspace.tensor_overload",
+    "nn.functional.unfold",
+    "norm.nuc",
+)
+# Samples that must be refused: they write to an input, or have a data-dependent size.
+REFUSED = {
+    "__getitem__": lambda sample: any(torch.is_tensor(x) and x.dtype == torch.bool for x in tree_leaves(sample.args)),
+    "nn.functional.embedding": lambda sample: sample.kwargs.get("max_norm"),
+    "repeat_interleave": lambda sample: torch.is_tensor(sample.kwargs["repeats"]),
+}
+
+
+def written(write):
+    def function(x):
+        x = x.clone()
+        write(x)
+        return x
+
+    return function
+
+
+# Ops that no entry reaches, as functions of a (3, 4) tensor.
+EXPLICIT = {
+    "copy": written(lambda x: x[1].copy_(x[0])),
+    "zero": written(lambda x: x[:, ::2].zero_()),
+    "put_under_mask": written(lambda x: x.__setitem__(x > 0, 1)),
+    "constant": lambda x: x + torch.tensor([1, 0, 2, 3], device=x.device),
+    "windows": lambda x: (x.t().as_strided([2, 3], [1, 4]), aten.as_strided_copy((x + 1)[1:], [2, 2], [3, 1], 5)),
+    "rms_statistics": lambda x: aten._fused_rms_norm(x.float(), [3, 4], x.float(), None),
+    "aliases": lambda x: (aten.alias(x), x.detach(), torch.ops.prims.convert_element_type(x, torch.float64)),
+    "shift_operators": lambda x: (x.long() << 2, x.long() >> 1),
+    "view_copies": lambda x: (aten.select_copy(x, 0, 1), aten.slice_copy(x, 1, 1, 3), aten.split_copy(x, 2)),
+    "unsafe_views": lambda x: (aten._unsafe_view(x, [4, 3]), aten.unsafe_split_with_sizes(x, [1, 2])),
+    "safe_softmax": lambda x: aten._safe_softmax(x.float().masked_fill(x[:, :1] > 0, -math.inf), 1),
+}
+
+
+class Explicit:
+    """Stands in for an OpInfo entry."""
+
+    def __init__(self, name, function):
+        self.name = self.full_name = name
+        self.op = function
+
+    def supported_dtypes(self, device):
+        return {torch.float32, torch.int64}
+
+    def sample_inputs(self, device, dtype):
+        return [SampleInput(torch.testing.make_tensor(3, 4, device=device, dtype=dtype))]
+
+
+ENTRIES = {
+    entry.full_name: entry
+    for entry in (*op_db, *(Explicit(*item) for item in EXPLICIT.items()))
+    if (isinstance(entry, Explicit) or entry.name.rpartition(".")[2] in (*LOWERED_NAMES, *COMPOSITES.split()))
+    and not entry.name.startswith(("masked.", "sparse.", "fft."))
+    and entry.full_name not in NOT_SAMPLED
+}
+
+
+def dtypes_of(name, device, among=DTYPES):
+    return [dtype for dtype in among if dtype in ENTRIES[name].supported_dtypes(device)]
+
+
+class Sample:
+    """One call of an entry."""
+
+    def __init__(self, entry, sample):
+        self.name, self.description = entry.name, sample.summary()
+        self.arguments = ((sample.input, *sample.args), sample.kwargs)
+        self.size = max((x.numel() for x in tree_leaves(self.arguments) if torch.is_tensor(x)), default=1)
+        op = entry.op
+        self.function = lambda args, kwargs: op(*args, **kwargs)
+
+    def check(self, compiler):
+        """Each element must be close to PyTorch's result, or to its more exact one in float64."""
+        expected = tree_leaves(self.function(*self.arguments))
+        actual = tree_leaves(compiler(self.function)(*self.arguments))
+        assert [(x.dtype, x.shape) for x in actual] == [(x.dtype, x.shape) for x in expected], self.description
+        if self.name in UNINITIALISED:
+            return
+        for position, (ours, theirs) in enumerate(zip(actual, expected)):
+            good = self.close(ours, theirs)
+            if not good.all() and ours.is_floating_point():
+                wide = tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, self.arguments)
+                good |= self.close(ours, tree_leaves(self.function(*wide))[position].to(ours.dtype))
+            assert good.all(), f"{self.description}: {ours[~good][:5]} should be {theirs[~good][:5]}"
+
+    def close(self, ours, theirs):
+        if not ours.is_floating_point():
+            return ours == theirs
+        # Samples lie within ±10, so that cancellation leaves an absolute error of ten roundings.
+        tolerance = {torch.float64: 1e-12, torch.float32: 4e-6}.get(ours.dtype, torch.finfo(ours.dtype).eps)
+        absolute = 1e-3 if ours.dtype in HALVES else 10 * tolerance
+        return torch.isclose(ours.double(), theirs.double(), rtol=tolerance, atol=absolute, equal_nan=True)
+
+
+def edge_samples(entry, dtype, device):
+    """For an elementwise op, every combination of the values at which its cases meet."""
+    if not isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo) or (entry.name == "long" and dtype.is_floating_point):
+        return []
+    if dtype.is_floating_point:
+        edges = [math.nan, *(sign * x for x in (0.0, 0.1, 0.5, 1.0, 2.5, 100.0, math.inf) for sign in (1, -1))]
+    else:
+        edges = [0, 1, -1, 2, -2, 7, -7, 8, 63, 64, 127]
+    x = torch.tensor(edges, dtype=torch.float64 if dtype.is_floating_point else None).to(device, dtype)
+    if isinstance(entry, UnaryUfuncInfo):
+        first = next(iter(entry.sample_inputs(device, dtype)))
+        return [] if any(map(torch.is_tensor, first.args)) else [SampleInput(x, *first.args, **first.kwargs)]
+    y = x[x != 0] if entry.rhs_make_tensor_kwargs.get("exclude_zero") and not dtype.is_floating_point else x.clone()
+    return [SampleInput(x[:, None].clone(), y, **entry.sample_kwargs(device, dtype, x)[0])]
+
+
+def samples(name, dtype, device, count, max_size=math.inf):
+    """Up to `count` samples, the same on every run. The edge values and one with several elements come first."""
+    entry, refused = ENTRIES[name], REFUSED.get(name, lambda sample: False)
+    torch.manual_seed(0)
+    found = [Sample(entry, sample) for sample in entry.sample_inputs(device, dtype) if not refused(sample)]
+    found = [sample for sample in found if sample.size <= max_size]
+    random.Random(f"{name}{dtype}").shuffle(found)
+    first = next((sample for sample in found if sample.size > 1), None)
+    found.sort(key=lambda sample: sample is not first)
+    return [*(Sample(entry, sample) for sample in edge_samples(entry, dtype, device)), *found][:count]
+
+
+@cache
+def check_translation(name):
+    """Returns the ops whose lowerings were used."""
+    used = set()
+
+    def spy(op, lowering):
+        def watched(*args, **kwargs):
+            result = lowering(*args, **kwargs)
+            used.update([] if result is NotImplemented else [op])
+            return result
+
+        return watched
+
+    dtypes = dtypes_of(name, "cpu")
+    if not ALL_SAMPLES:
+        dtypes = {*dtypes_of(name, "cpu", [torch.float32]), random.Random(name).choice(dtypes)}
+    watched_rules, watched_decompositions = ({op: spy(op, f) for op, f in t.items()} for t in (RULES, DECOMPOSITIONS))
+    with mock.patch.dict(RULES, watched_rules), mock.patch.dict(DECOMPOSITIONS, watched_decompositions):
+        for dtype in dtypes:
+            for sample in samples(name, dtype, "cpu", None if ALL_SAMPLES else 2):
+                sample.check(Translated)
+    return used
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_translation(name):
+    check_translation(name)
+
+
+def test_every_lowering_is_exercised():
+    used = set().union(*map(check_translation, ENTRIES))
+    # A decomposition counts once for all its overloads.
+    unused = {getattr(op, "overloadpacket", op) for op in DECOMPOSITIONS} - {
+        getattr(op, "overloadpacket", op) for op in used
+    }
+    assert sorted(map(str, unused | (RULES.keys() - used))) == []
+
+
+def is_interpreted(name, dtype):
+    """The interpreter is slow, so it gets a fixed share of the cases."""
+    return random.Random(f"{name}{dtype}").random() < 0.25
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        pytest.param(name, dtype, id=f"{name}-{str(dtype).removeprefix('torch.')}")
+        for name in ENTRIES
+        for dtype in dtypes_of(name, DEVICE.type, [torch.float32, torch.int64])
+        if ON_GPU or is_interpreted(name, dtype)
+    ],
+)
+def test_kernels(name, dtype, kernel_backend):
+    for sample in samples(name, dtype, DEVICE.type, 10) if ON_GPU else samples(name, dtype, "cpu", 1, max_size=256):
+        sample.check(partial(tk.jit, backend=kernel_backend))
