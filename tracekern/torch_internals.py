@@ -1,6 +1,7 @@
 """The private parts of torch that tracekern uses. They are imported here and nowhere else."""
 
 # ruff: noqa: F401
+import torch
 from torch._C import _are_functorch_transforms_active as are_transforms_active
 from torch._C import _DisableAutocast as disable_autocast
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
@@ -18,6 +19,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     is_fake,
 )
+from torch.autograd.forward_ad import _set_fwd_grad_enabled as set_forward_grad_enabled
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
@@ -32,3 +34,6 @@ def constant_source(name: str) -> Source:
     from torch._dynamo.source import ConstantSource  # slow to import
 
     return ConstantSource(name)
+
+# The public `torch.cuda.current_stream()` takes microseconds. Builds without CUDA lack this one.
+current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)

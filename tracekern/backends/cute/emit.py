@@ -1,0 +1,129 @@
+"""Spells a tile program in the CuTe DSL, on top of `ops`, `memory` and `folds`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from math import prod
+
+import torch
+
+from tracekern.backends.source import INFIX, Writer, as_tuple, number
+from tracekern.graph import ops
+from tracekern.lower.program import Let, TileProgram, Value, lets
+from tracekern.schedule.plan import Dim
+
+
+def _call(name: str, arity: int) -> str:
+    return f"ops.{name}({', '.join(f'{{{n}}}' for n in range(arity))})"
+
+
+OPS = {
+    **{name: _call(name, op.arity) for name, op in ops.OPS.items()},
+    **{name: _call(name, arity) for name, arity in (("fma", 3), ("fast_exp2", 1), ("fast_div", 2))},
+    **INFIX,
+    "div": "{0} / {1}",
+    "neg": "-{0}",
+    "not": "~{0}",
+    "block": "cute.arch.block_idx()[0]",
+    "barrier": "cute.arch.sync_threads()",
+}
+_TYPES = {torch.bool: "Boolean", torch.bfloat16: "BFloat16"}
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return _TYPES.get(dtype) or str(dtype).removeprefix("torch.").capitalize()
+
+
+class CuteWriter(Writer):
+    """A value over no dims is a DSL scalar. Any other is a `Tile`: this thread's share of it."""
+
+    RESERVED = ("cute", "ops", "memory", "folds", "Dim", "launch", "blocks", "stream", *map(type_name, ops.DTYPES))
+
+    def __init__(self, program: TileProgram) -> None:
+        super().__init__(program)
+        used = (dim for let in lets(program.body) for result in let.results for dim in result.dims)
+        self._dims = {dim: self.fresh(dim.name.upper()) for dim in dict.fromkeys(used)}
+        self._types: set[str] = set()
+
+    def _type(self, dtype: torch.dtype) -> str:
+        self._types.add(type_name(dtype))
+        return type_name(dtype)
+
+    def module(self) -> str:
+        self.lines += [""] * bool(self._dims)
+        for dim, name in self._dims.items():
+            defaults = asdict(Dim(dim.name))
+            fields = (f"{key}={value!r}" for key, value in asdict(dim).items() if value != defaults[key])
+            self.line(f"{name} = Dim({dim.name!r}, {', '.join(fields)})")
+        self.write_functions()
+        parameters = {self.declare(pointer.value): "cute.Pointer" for pointer in self.program.pointers}
+        parameters |= {self.declare(scalar.value): self._type(scalar.value.dtype) for scalar in self.program.scalars}
+        typed = [f"{name}: {annotation}" for name, annotation in parameters.items()]
+        self.lines += ["", "", "@cute.kernel"]
+        with self.block(self.define(self.kernel_name, typed)):
+            self.write_body()
+        self.lines += ["", "", "@cute.jit"]
+        with self.block(self.define("launch", [f"blocks: {self._type(torch.int32)}", "stream", *typed])):
+            shape = f"grid=(blocks, 1, 1), block=({self.plan.threads}, 1, 1), smem={self._shared_bytes()}"
+            self.line(f"kernel = {self.kernel_name}({', '.join(parameters)})")
+            self.line(f"kernel.launch({shape}, stream=stream)")
+        imports = [f"from cutlass import {', '.join(sorted(self._types))}, cute", ""]
+        imports += ["from tracekern.backends.cute import folds, memory, ops", "from tracekern.schedule.plan import Dim"]
+        return "\n".join([f"# {self.plan}", *imports, *self.lines, ""])
+
+    def _shared_bytes(self) -> int:
+        """Exchanges between warps take turns on one buffer: a slot for each leaf, column and group of lanes."""
+
+        def need(let: Let) -> int:
+            dim = let.attributes["dim"]
+            columns = prod(each.run * each.rounds for each in let.operands[0].dims if each != dim)
+            return columns * (self.plan.threads // dim.lanes) * sum(each.dtype.itemsize for each in let.operands)
+
+        exchanges = (let for let in lets(self.program.body) if let.op in ("scan", "reduce", "shift"))
+        return max((need(let) for let in exchanges if let.attributes["dim"].warps > 1), default=0)
+
+    def constant(self, value: Value) -> str:
+        return f"ops.constant({number(value)}, {self._type(value.dtype)})"
+
+    def _named(self, dims: Iterable[Dim]) -> str:
+        return as_tuple(self._dims[dim] for dim in dims)
+
+    def template(self, let: Let) -> str | None:
+        attributes = let.attributes
+        match let.op:
+            case "cast" | "bitcast":
+                return f"ops.{let.op}({{0}}, {self._type(let.results[0].dtype)})"
+            case "arange":
+                return f"ops.arange({self._dims[attributes['dim']]})"
+            case "broadcast":
+                return f"ops.broadcast({{0}}, {self._named(let.results[0].dims)})"
+            case "flip_vectors":
+                return f"memory.flip_vectors({{0}}, {attributes['vector']})"
+            case "shift":
+                return f"folds.shift({{0}}, {self._dims[attributes['dim']]}{self._options(let)})"
+            case "load" | "store":
+                arguments = [self.text(attributes["pointer"].value), "{0}"]
+                arguments += ["{2}"] * (let.op == "store") + ["mask={1}"] * (not let.operands[1].constant)
+                arguments += [f"vector={attributes['vector']}"] * (attributes["vector"] > 1)
+                arguments += ["last=True"] * attributes["last"]
+                return f"memory.{let.op}({', '.join(arguments)})"
+            case "publish":
+                return f"memory.publish({self.text(attributes['pointer'].value)}, {{0}}, {{1}})"
+            case "check":
+                return f"ops.check({{0}}, {attributes['message']!r})"
+        return OPS.get(let.op)
+
+    def _options(self, let: Let) -> str:
+        commutes = let.op == "reduce" and let.attributes["combine"].commutative
+        options = ", reverse=True" * let.attributes.get("reverse", False) + ", commutes=True" * commutes
+        return options + f", threads={self.plan.threads}" * (let.attributes["dim"].warps > 1)
+
+    def statement(self, let: Let) -> None:
+        operands = self.texts(let.operands)
+        if let.op == "wait":
+            text = f"memory.wait({self.text(let.attributes['pointer'].value)}, {as_tuple(operands[1:])}, {operands[0]})"
+        else:
+            combine, dim = self.functions[let.attributes["combine"]], self._dims[let.attributes["dim"]]
+            text = f"folds.{let.op}({combine}, {as_tuple(operands)}, {dim}{self._options(let)})"
+        self.assign([self.declare(each) if self.is_used(each) else self.fresh("unused") for each in let.results], text)

@@ -1,0 +1,216 @@
+"""Scans and reductions along one dim of a tile, for generated CuTe kernels.
+
+Each lane folds its own run serially, shuffles join the lanes, and shared memory joins the warps. Nothing here needs
+an identity, and the total work is linear.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+from cutlass import cute
+from cutlass.cutlass_dsl import if_generate
+
+from tracekern.backends.cute.ops import select
+from tracekern.backends.cute.tile import Scalar, Tile, gathered, lane_of, thread_id, warp_of
+from tracekern.schedule.plan import Dim
+
+Element: TypeAlias = tuple[Scalar, ...]  # one scalar for each leaf
+Column: TypeAlias = list[Element]  # what a thread holds along the dim, in order
+
+
+def _pick(condition: Scalar, chosen: Element, otherwise: Element) -> Element:
+    return tuple(select(condition, first, second) for first, second in zip(chosen, otherwise))
+
+
+def _chunks(column: Column, size: int) -> list[Column]:
+    return [column[first : first + size] for first in range(0, len(column), size)]
+
+
+def _doublings(count: int) -> list[int]:
+    return [1 << bit for bit in range(count.bit_length() - 1)]
+
+
+@dataclass
+class _Line:
+    """The threads along one dim. In reverse, lanes, warps and registers all count from the other end."""
+
+    dim: Dim
+    reverse: bool
+    threads: int
+    function: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.lane = lane_of(self.dim) ^ (self.dim.lanes - 1) * self.reverse
+        self.warp = warp_of(self.dim) ^ (self.dim.warps - 1) * self.reverse
+
+    def combine(self, left: Element, right: Element) -> Element:
+        assert self.function is not None
+        result = self.function(*left, *right)
+        return result if isinstance(result, tuple) else (result,)
+
+    def columns(self, leaves: Sequence[Tile]) -> list[Column]:
+        place = leaves[0].dims.index(self.dim)
+        arrays = (np.moveaxis(leaf.registers, place, -1).reshape(-1, self.dim.rounds * self.dim.run) for leaf in leaves)
+        return [list(zip(*rows))[:: -1 if self.reverse else 1] for rows in zip(*arrays)]
+
+    def tiles(self, columns: Sequence[Column], dims: tuple[Dim, ...]) -> list[Tile]:
+        others = [dim for dim in dims if dim != self.dim]
+        elements = (element for column in columns for element in column[:: -1 if self.reverse else 1])
+        moved = (gathered([*others, self.dim], scalars).registers for scalars in zip(*elements))
+        return [Tile(dims, np.moveaxis(registers, -1, dims.index(self.dim))) for registers in moved]
+
+    def totals(self, elements: Sequence[Element], dims: tuple[Dim, ...]) -> list[Tile | Scalar]:
+        return [gathered([dim for dim in dims if dim != self.dim], scalars) for scalars in zip(*elements)]
+
+    # Across lanes
+
+    def from_lane(self, element: Element, lane: Scalar) -> Element:
+        if self.dim.lanes == 1:
+            return element
+        source = thread_id() ^ ((lane ^ self.lane) & self.dim.lanes - 1) * self.dim.lane_stride
+        return tuple(cute.arch.shuffle_sync(scalar, source) for scalar in element)
+
+    def scan_lanes(self, element: Element, lanes: int) -> Element:
+        for step in _doublings(lanes):
+            element = _pick(
+                self.lane >= step, self.combine(self.from_lane(element, self.lane - step), element), element
+            )
+        return element
+
+    def reduce_lanes(self, element: Element, lanes: int, commutes: bool) -> Element:
+        for step in _doublings(lanes):
+            other = tuple(cute.arch.shuffle_sync_bfly(scalar, step * self.dim.lane_stride) for scalar in element)
+            if commutes:
+                element = self.combine(element, other)
+            else:
+                is_left = self.lane & step == 0
+                element = self.combine(_pick(is_left, element, other), _pick(is_left, other, element))
+        return element
+
+    # Across warps
+
+    def exchange(self, elements: Sequence[Element], sources: Sequence[Scalar]) -> list[Column]:
+        """Each warp's last lane offers an element for each column. Every thread reads those of the `sources` warps."""
+        dim, slots = self.dim, self.threads // self.dim.lanes
+        regions, used = [], 0
+        for scalar in (scalar for element in elements for scalar in element):
+            pointer = cute.recast_ptr(cute.arch.get_dyn_smem(cute.Int8, 16) + used, dtype=type(scalar))
+            regions.append((cute.make_tensor(pointer, cute.make_layout(slots)), scalar))
+            used += slots * scalar.width // 8
+
+        def slot(warp: Scalar) -> Scalar:
+            thread = thread_id() ^ ((warp ^ self.warp) & dim.warps - 1) * dim.warp_stride
+            above = thread >> (dim.lane_stride * dim.lanes).bit_length() - 1
+            return above * dim.lane_stride + (thread & dim.lane_stride - 1)
+
+        def offer() -> None:
+            own = slot(self.warp)
+            for region, scalar in regions:
+                region[own] = scalar
+
+        if_generate(self.lane == dim.lanes - 1, offer)
+        cute.arch.sync_threads()
+        read = [_chunks([region[at] for region, _ in regions], len(elements[0])) for at in map(slot, sources)]
+        cute.arch.sync_threads()
+        return [[tuple(element) for element in column] for column in zip(*read)]
+
+    def gather_warps(self, elements: Sequence[Element]) -> tuple[list[Column], int]:
+        """Deals the warps' elements out to the lanes in runs. Also says how many lanes that takes."""
+        lanes = min(self.dim.lanes, self.dim.warps)
+        run = self.dim.warps // lanes
+        return self.exchange(elements, [(self.lane & lanes - 1) * run + i for i in range(run)]), lanes
+
+    def scan_warps(self, totals: Column, lanes: int) -> tuple[Element, Element]:
+        """The fold of the earlier warps, undefined in the first, and of all."""
+        scanned, run = list(accumulate(totals, self.combine)), len(totals)
+        end = self.scan_lanes(scanned[-1], lanes)
+        if run > 1 and lanes > 1:
+            before = self.from_lane(end, self.lane - 1)
+            scanned = [_pick(self.lane > 0, self.combine(before, each), each) for each in scanned]
+        previous, wanted = self.warp - 1, end
+        for i in range(run - 1):
+            wanted = _pick(previous & run - 1 == i, scanned[i], wanted)
+        return self.from_lane(wanted, previous >> run.bit_length() - 1), self.from_lane(end, lanes - 1)
+
+
+def scan(
+    combine: Callable[..., Any], leaves: Sequence[Tile], dim: Dim, reverse: bool = False, threads: int = 0
+) -> list[Tile | Scalar]:
+    """The scanned leaves, then their totals."""
+    line = _Line(dim, reverse, threads, combine)
+    columns = [[list(accumulate(run, line.combine)) for run in _chunks(each, dim.run)] for each in line.columns(leaves)]
+    # Each run gets one prefix, put together from the earlier lanes, rounds and warps that exist.
+    prefixes: list[list[tuple[Element, Scalar | bool] | None]] = []
+    totals: list[Element] = []
+    for runs in columns:
+        prefixes.append([])
+        total = None
+        for run in runs:
+            end = line.scan_lanes(run[-1], dim.lanes)
+            prefix = (line.from_lane(end, line.lane - 1), line.lane > 0) if dim.lanes > 1 else None
+            prefixes[-1].append(prefix if total is None else _preceded(line, (total, True), prefix))
+            end = line.from_lane(end, dim.lanes - 1)
+            total = end if total is None else line.combine(total, end)
+        assert total is not None
+        totals.append(total)
+    if dim.warps > 1:
+        gathered_totals, lanes = line.gather_warps(totals)
+        for n, column in enumerate(gathered_totals):
+            before, totals[n] = line.scan_warps(column, lanes)
+            prefixes[n] = [_preceded(line, (before, line.warp > 0), prefix) for prefix in prefixes[n]]
+    scanned = [
+        [_preceded(line, prefix, (element, True))[0] for run, prefix in zip(runs, starts) for element in run]
+        for runs, starts in zip(columns, prefixes)
+    ]
+    return [*line.tiles(scanned, leaves[0].dims), *line.totals(totals, leaves[0].dims)]
+
+
+def _preceded(line: _Line, first: Any, second: Any) -> Any:
+    """Combines two (element, exists) pairs. None is a pair that never exists, and True one that always does."""
+    if first is None or second is None:
+        return first or second
+    (left, has_left), (right, has_right) = first, second
+    both = line.combine(left, right)
+    both = both if has_left is True else _pick(has_left, both, right)
+    both = both if has_right is True else _pick(has_right, both, left)
+    return both, True if has_left is True or has_right is True else has_left | has_right
+
+
+def reduce(
+    combine: Callable[..., Any], leaves: Sequence[Tile], dim: Dim, commutes: bool = False, threads: int = 0
+) -> list[Tile | Scalar]:
+    line = _Line(dim, False, threads, combine)
+
+    def fold(runs: Sequence[Column], lanes: int) -> Element:
+        ends = (line.reduce_lanes(functools.reduce(line.combine, run), lanes, commutes) for run in runs)
+        return functools.reduce(line.combine, ends)
+
+    totals = [fold([column] if commutes else _chunks(column, dim.run), dim.lanes) for column in line.columns(leaves)]
+    if dim.warps > 1:
+        columns, lanes = line.gather_warps(totals)
+        totals = [fold([column], lanes) for column in columns]
+    return line.totals(totals, leaves[0].dims)
+
+
+def shift(value: Tile, dim: Dim, reverse: bool = False, threads: int = 0) -> Tile:
+    """Each position's predecessor. The first position's is undefined."""
+    line = _Line(dim, reverse, threads)
+    columns = line.columns([value])
+    carried = [column[-1] for column in columns]
+    if dim.warps > 1:
+        carried = [column[0] for column in line.exchange(carried, [line.warp - 1])]
+    shifted: list[Column] = []
+    for column, before in zip(columns, carried):
+        shifted.append([])
+        for run in _chunks(column, dim.run):
+            # The first lane wraps around to the last, whose element it needs in the next round.
+            rotated = line.from_lane(run[-1], line.lane - 1)
+            shifted[-1] += [_pick(line.lane > 0, rotated, before), *run[:-1]]
+            before = rotated
+    return line.tiles(shifted, value.dims)[0]

@@ -1,0 +1,70 @@
+"""The pointwise ops that generated CuTe kernels call, on scalars and tiles alike."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from cutlass import Boolean, Int32, Numeric, cute
+from cutlass._mlir.dialects import arith
+from cutlass.cute.testing import assert_
+
+from tracekern.backends.cute.tile import Scalar, Tile, elementwise, gathered, lane_of, spread, warp_of
+from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
+from tracekern.schedule.plan import Dim
+
+
+def constant(number: float, dtype: Any) -> Scalar:
+    """A run-time value: the DSL would fold a static one by Python's rules, not the GPU's."""
+    return dtype(dtype(number).ir_value())
+
+
+def _typed(function: Callable[..., Scalar]) -> Callable[..., Any]:
+    """A plain number takes the dtype of the last operand that has one."""
+
+    def call(*operands: Any) -> Scalar:
+        dtype = next(type(each) for each in reversed(operands) if isinstance(each, Numeric))
+        return function(*(each if isinstance(each, Numeric) else constant(each, dtype) for each in operands))
+
+    return elementwise(call)
+
+
+def _integer(signed: Callable[..., Any], unsigned: Callable[..., Any]) -> Callable[..., Any]:
+    return _typed(lambda x, y: type(x)((signed if x.signed else unsigned)(x.ir_value(), y.ir_value())))
+
+
+def select(condition: Scalar, chosen: Scalar, otherwise: Scalar) -> Scalar:
+    return type(chosen)(arith.select(condition.ir_value(), chosen.ir_value(), otherwise.ir_value()))
+
+
+def _absolute(x: Scalar) -> Scalar:
+    return cute.math.abs(x) if type(x).is_float or x.signed else x
+
+
+_RENAMED = {"round": "roundeven", "fmod": "rem"}
+globals().update({name: _typed(getattr(cute.math, _RENAMED.get(name, name))) for name in MATH_UNARY + MATH_BINARY})
+abs = elementwise(_absolute)
+where = _typed(select)
+quot, rem = _integer(arith.divsi, arith.divui), _integer(arith.remsi, arith.remui)
+maximum = _typed(partial(cute.math.max, propagate_nan=True))
+minimum = _typed(partial(cute.math.min, propagate_nan=True))
+fma = _typed(cute.math.fma)
+fast_exp2 = _typed(partial(cute.math.exp2, approx=True, ftz=True))
+fast_div = _typed(partial(cute.math.div, full=True))
+bitcast = elementwise(lambda x, dtype: x.bitcast(dtype))
+check = elementwise(assert_)
+
+
+@elementwise
+def cast(x: Scalar, dtype: Any) -> Scalar:
+    return select(x, constant(1, dtype), constant(0, dtype)) if isinstance(x, Boolean) else x.to(dtype)
+
+
+def broadcast(value: Tile | Scalar, dims: Sequence[Dim]) -> Tile:
+    return gathered(dims, spread(value, dims).flat)
+
+
+def arange(dim: Dim) -> Tile:
+    first = Int32(warp_of(dim) * (dim.rounds * dim.lanes * dim.run) + lane_of(dim) * dim.run)
+    return gathered(
+        [dim], (first + (step * dim.lanes * dim.run + i) for step in range(dim.rounds) for i in range(dim.run))
+    )

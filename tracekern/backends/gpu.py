@@ -1,0 +1,115 @@
+"""What a GPU backend provides, and all that the two share."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+import sympy
+import torch
+
+from tracekern.backends import Runner
+from tracekern.errors import BackendError
+from tracekern.facts import Facts
+from tracekern.fuse.partition import misalignment
+from tracekern.graph import Graph
+from tracekern.lower.program import TileProgram
+from tracekern.program import Launch, Lowered, build
+from tracekern.runner import make_runner
+from tracekern.schedule.options import Schedule
+from tracekern.schedule.plan import VECTOR_BYTES, Limits
+
+if TYPE_CHECKING:
+    from tracekern.trace import Trace
+
+# Takes the count of blocks, the stream, the pointers' addresses and the scalars.
+Launcher: TypeAlias = Callable[..., None]
+
+_MOST_PROGRAMS = 64  # kept for one graph
+_TOOLCHAINS = threading.RLock()  # both keep global state while they compile
+
+
+class KernelBackend(ABC):
+    name: str
+    differentiable = False
+
+    def __init__(self) -> None:
+        self._programs: WeakKeyDictionary[Graph, list[tuple[object, Facts, Lowered]]] = WeakKeyDictionary()
+        self._launchers: dict[tuple[str, torch.device], Launcher] = {}
+
+    @abstractmethod
+    def why_not(self, device: torch.device) -> str | None: ...
+
+    @abstractmethod
+    def emit(self, program: TileProgram) -> str:
+        """A module's source. It alone decides the machine code."""
+
+    @abstractmethod
+    def machine_code(self, launch: Launch, capability: int) -> tuple[str, bytes]:
+        """PTX and cubin for a compute capability such as 90. Needs no GPU."""
+
+    @abstractmethod
+    def load(self, launch: Launch, device: torch.device) -> Launcher: ...
+
+    def lower(
+        self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], schedule: Schedule
+    ) -> Lowered:
+        values, device = _values(sizes, tensors), trace.device
+        has_gpu = device.type == "cuda" and torch.cuda.is_available()
+        limits = Limits(torch.cuda.get_device_properties(device).multi_processor_count) if has_gpu else Limits()
+        programs = self._programs.setdefault(trace.graph, [])
+        for key, facts, lowered in reversed(programs):
+            if key == (limits, schedule) and facts.hold_for(values):
+                return lowered
+        facts = Facts(values)
+        lowered = build(trace.graph, self, facts, limits, schedule)
+        programs.append(((limits, schedule), facts, lowered))
+        del programs[:-_MOST_PROGRAMS]
+        return lowered
+
+    def bind(
+        self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], schedule: Schedule
+    ) -> Runner:
+        return make_runner(self.lower(trace, sizes, tensors, schedule), _values(sizes, tensors), trace.device)
+
+    def launcher(self, launch: Launch, device: torch.device) -> Launcher:
+        if (launch.source, device) not in self._launchers:
+            with self.compiling(launch):
+                self._launchers[launch.source, device] = self.load(launch, device)
+        return self._launchers[launch.source, device]
+
+    @contextmanager
+    def compiling(self, launch: Launch) -> Iterator[None]:
+        with _TOOLCHAINS:
+            try:
+                yield
+            except Exception as error:
+                cause = f"{type(error).__name__}: {str(error).strip()[-500:]}"
+                raise BackendError(
+                    f"the {self.name!r} toolchain failed on kernel {launch.name} ({launch.plan}). "
+                    f"`.lower(...).source` shows the kernel. {cause}"
+                ) from error
+
+
+def _values(sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor]) -> dict[str, int]:
+    addresses = {misalignment(n).name: tensor.data_ptr() % VECTOR_BYTES for n, tensor in enumerate(tensors)}
+    return {symbol.name: size for symbol, size in sizes.items()} | addresses
+
+
+def load_module(source: str, **replacements: Any) -> ModuleType:
+    """Both toolchains read a kernel's source, which `linecache` serves without a file."""
+    name = f"tracekern_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = filename = f"{name}.py"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
+    vars(module).update(replacements)
+    return module

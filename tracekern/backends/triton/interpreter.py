@@ -1,0 +1,87 @@
+"""Runs generated kernels on CPU tensors in Triton's interpreter, and stands in for what that gets wrong or lacks."""
+
+import inspect
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
+
+from tracekern.backends.gpu import Launcher, load_module
+from tracekern.backends.triton import tiles
+from tracekern.backends.triton.emit import dtype_name
+from tracekern.errors import BadIndexError, TracekernError
+from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
+from tracekern.program import Launch
+
+_RUNNING = threading.Lock()  # the interpreter patches `triton.language` while it runs
+
+
+def _tensor(data: np.ndarray, dtype: Any, like: Any = None) -> Any:
+    is_block = like is not None and like.type.is_block()
+    return tl.tensor(TensorHandle(data, dtype), tl.block_type(dtype, like.type.shape) if is_block else dtype)
+
+
+def _with_torch(function: Callable[..., torch.Tensor], *operands: Any) -> Any:
+    result = function(*(torch.tensor(operand.handle.data) for operand in operands)).numpy()
+    blocks = [operand for operand in operands if operand.type.is_block()]
+    dtype = operands[0].dtype
+    return tl.tensor(TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if blocks else dtype)
+
+
+def _to_bfloat16(x: Any) -> Any:
+    return _tensor(torch.tensor(x.handle.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16, x)
+
+
+def _from_bfloat16(x: Any) -> Any:
+    return _tensor(torch.tensor(x.handle.data).view(torch.bfloat16).float().numpy(), tl.float32, x)
+
+
+def _check(condition: Any, message: str) -> None:
+    if not condition.handle.data.all():
+        raise BadIndexError(message)
+
+
+_LIBDEVICE = SimpleNamespace(
+    **{name: partial(_with_torch, getattr(torch, name)) for name in MATH_UNARY + MATH_BINARY},
+    rint=partial(_with_torch, torch.round),
+    sqrt_rn=partial(_with_torch, torch.sqrt),
+)
+
+
+def _load(source: str, **replacements: Any) -> ModuleType:
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.interpret = True
+        return load_module(f"{source}# interpreted\n", **replacements)
+
+
+@cache
+def _tiles() -> ModuleType:
+    return _load(inspect.getsource(tiles), to_bfloat16=_to_bfloat16, from_bfloat16=_from_bfloat16, check=_check)
+
+
+def interpreted(launch: Launch) -> Launcher:
+    kernel = _load(launch.source, tiles=_tiles(), libdevice=_LIBDEVICE).KERNEL
+    # Arguments go in with their types, or the interpreter would narrow each float to float32.
+    types = [
+        (np.uint64, tl.pointer_type(getattr(tl, dtype_name(each.value.dtype)))) for each in launch.program.pointers
+    ]
+    types += [(name := dtype_name(each.value.dtype), getattr(tl, name)) for each in launch.program.scalars]
+
+    def launcher(blocks: int, stream: int, *arguments: float) -> None:
+        typed = [_tensor(np.array([value], stored), dtype) for value, (stored, dtype) in zip(arguments, types)]
+        with _RUNNING, np.errstate(all="ignore"):
+            try:
+                kernel[(blocks,)](*typed)
+            except triton.InterpreterError as error:
+                if isinstance(error.__cause__, TracekernError):
+                    raise type(error.__cause__)(error.__cause__.message) from None
+                raise
+
+    return launcher

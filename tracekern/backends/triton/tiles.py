@@ -1,0 +1,59 @@
+"""What generated Triton kernels call. It uses only builtins, so that it also runs in the interpreter."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _either(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return left | right
+
+
+@triton.jit
+def _both(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return left & right
+
+
+@triton.jit
+def take(x: tl.tensor, is_wanted: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr) -> tl.tensor:
+    """The one wanted position along an axis. It goes by the bits: a sum of floats would lose -0.0."""
+    bits = x.to(tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32, bitcast=True)
+    return tl.reduce(tl.where(is_wanted, bits, 0), axis, _either, keep_dims).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def flip_vectors(x: tl.tensor, vector: tl.constexpr) -> tl.tensor:
+    """Reverses each run of `vector` elements. A thread holds a whole run, so no data moves."""
+    if vector == 1:
+        flipped = x
+    else:
+        even, odd = tl.split(tl.reshape(x, _pairs(x.shape)))
+        flipped = tl.reshape(tl.join(flip_vectors(odd, vector // 2), flip_vectors(even, vector // 2)), x.shape)
+    return flipped
+
+
+@triton.constexpr_function
+def _pairs(shape: list[int]) -> list[int]:
+    *rest, last = shape
+    return [*rest, last // 2, 2]
+
+
+@triton.jit
+def is_pending(words: tl.tensor) -> tl.tensor:
+    """Whether any word lacks its ready flag."""
+    return tl.reduce((words >> 32).to(tl.int32), None, _both) == 0
+
+
+@triton.jit
+def to_bfloat16(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.bfloat16)
+
+
+@triton.jit
+def from_bfloat16(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.float32)
+
+
+@triton.jit
+def check(condition: tl.tensor, message: tl.constexpr) -> None:
+    tl.device_assert(condition, message)

@@ -1,0 +1,82 @@
+"""Questions about symbolic sizes. Planning learns sizes only by asking, so a plan holds wherever its answers do."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from types import CodeType
+from typing import Any, TypeAlias, TypeVar
+
+import sympy
+import torch
+
+from tracekern.graph import Size
+from tracekern.torch_internals import PythonPrinter
+
+Values: TypeAlias = Mapping[str, int | float]  # by symbol name
+Answer = TypeVar("Answer")
+
+_GLOBALS = {"__builtins__": builtins, "math": math, "torch": torch}
+
+
+@lru_cache(maxsize=4096)
+def _code(expression: sympy.Expr) -> CodeType:
+    return compile(PythonPrinter().doprint(expression), "<size>", "eval")
+
+
+def evaluate(expression: sympy.Expr | int, values: Values) -> Any:
+    return eval(_code(expression), _GLOBALS, values) if isinstance(expression, sympy.Basic) else expression
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return sympy.Mul(*sizes)
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _is_zero(value: int) -> bool:
+    return value == 0
+
+
+def _is_nonnegative(value: int) -> bool:
+    return value >= 0
+
+
+class Facts:
+    """Answers from one call's sizes, and remembers each question."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
+        self._answers: dict[tuple[Callable[[int], Any], Size], Any] = {}
+
+    def ask(self, question: Callable[[int], Answer], size: Size | int) -> Answer:
+        if isinstance(size, int | sympy.Integer):
+            return question(int(size))
+        if (question, size) not in self._answers:
+            self._answers[question, size] = question(evaluate(size, self._values))
+        return self._answers[question, size]
+
+    def hold_for(self, values: Values) -> bool:
+        return all(question(evaluate(size, values)) == answer for (question, size), answer in self._answers.items())
+
+    def equal(self, left: Size | int, right: Size | int) -> bool:
+        return left == right or self.ask(_is_zero, left - right)
+
+    def at_least(self, left: Size | int, right: Size | int) -> bool:
+        return self.ask(_is_nonnegative, left - right)
+
+    def divides(self, factor: int, size: Size | int) -> bool:
+        return factor == 1 or self.ask(_divisible_by(factor), size)
+
+    def bucket(self, size: Size | int) -> int:
+        """The size, rounded up to a power of two."""
+        return self.ask(next_power_of_two, size)
+
+
+@lru_cache
+def _divisible_by(factor: int) -> Callable[[int], bool]:
+    return lambda value: value % factor == 0

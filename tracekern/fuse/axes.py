@@ -1,0 +1,75 @@
+"""Gives one axis to all the dims that a graph walks together, so that separate results can share a kernel."""
+
+from collections.abc import Container, Iterator
+from itertools import count
+from typing import TypeAlias
+
+from tracekern.facts import Facts, product
+from tracekern.fuse.index import Axis, Index, Point, reshape_groups
+from tracekern.graph import Eqn, Graph, Var
+
+Dim: TypeAlias = tuple[Var, int]
+
+
+def _linked_dims(eqn: Eqn, operand: Var, facts: Facts) -> Iterator[tuple[int, int]]:
+    """Pairs of a dim of the operand and the dim of the result that runs with it."""
+    result, dims = eqn.outputs[0], range(len(operand.shape))
+    match eqn.primitive:
+        case "broadcast":
+            yield from enumerate(eqn.params["dims"])
+        case "gather" if operand is eqn.inputs[0]:
+            yield from ((dim, to) for dim, to in enumerate(eqn.params["dims"]) if to is not None)
+        case "reshape":
+            if not facts.equal(product(result.shape), 0):
+                groups = reshape_groups(operand.shape, result.shape, facts)
+                yield from ((before[0], after[0]) for before, after in groups if len(before) == len(after) == 1)
+        case "reduce":
+            yield from zip((dim for dim in dims if dim != eqn.params["dim"]), dims)
+        case _:
+            yield from zip(dims, dims)
+
+
+class Axes:
+    def __init__(self, graph: Graph, facts: Facts) -> None:
+        self._facts = facts
+        self._parent: dict[Dim, Dim] = {}
+        self._axes: dict[tuple[Dim, int], Axis] = {}
+        for eqn in graph.eqns:
+            if eqn.primitive == "call":
+                continue
+            operands = [atom for atom in eqn.inputs if isinstance(atom, Var)]
+            for operand in operands:
+                for dim, to in _linked_dims(eqn, operand, facts):
+                    for result in eqn.outputs:
+                        self._join((operand, dim), (result, to))
+            if eqn.primitive == "reduce":
+                for operand in operands:
+                    self._join((operand, eqn.params["dim"]), (operands[0], eqn.params["dim"]))
+
+    def _find(self, dim: Dim) -> Dim:
+        while dim in self._parent:
+            dim = self._parent[dim]
+        return dim
+
+    def _join(self, first: Dim, second: Dim) -> None:
+        first, second = self._find(first), self._find(second)
+        if first != second and self._facts.equal(first[0].shape[first[1]], second[0].shape[second[1]]):
+            self._parent[second] = first
+
+    def along(self, var: Var, dim: int, taken: Container[Axis]) -> Axis:
+        """The dim's axis, or a twin of it where that is taken, as in `x + x.T`."""
+        root = self._find((var, dim))
+        twins = (self._axes.setdefault((root, n), Axis(var.shape[dim], len(self._axes))) for n in count())
+        return next(axis for axis in twins if axis not in taken)
+
+    def point(self, var: Var) -> Point:
+        """A point that runs over all of `var`."""
+        taken: list[Axis] = []
+        point = []
+        for dim, size in enumerate(var.shape):
+            if self._facts.equal(size, 1):
+                point.append(Index())
+            else:
+                taken.append(self.along(var, dim, taken))
+                point.append(Index.of(taken[-1]))
+        return tuple(point)

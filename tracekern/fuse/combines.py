@@ -1,0 +1,81 @@
+"""Combines derived from other combines."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from tracekern.graph import Atom, Combine, Eqn, Literal, Var
+
+
+def _apply(eqns: list[Eqn], op: str, dtype: torch.dtype, *inputs: Atom) -> Var:
+    eqns.append(Eqn(op, inputs, (Var(dtype),)))
+    return eqns[-1].outputs[0]
+
+
+def sides(combine: Combine) -> tuple[tuple[Var, ...], tuple[Var, ...]]:
+    count = len(combine.outputs)
+    return combine.inputs[:count], combine.inputs[count:]
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype.itemsize >= 4:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int32
+
+
+def widened(combine: Combine) -> Combine:
+    """The same on leaves of 32 bits or more, which is what threads exchange."""
+    eqns: list[Eqn] = []
+    inputs = [Var(wide_dtype(var.dtype)) if var.dtype.itemsize < 4 else var for var in combine.inputs]
+    eqns += [Eqn("cast", (wide,), (var,)) for wide, var in zip(inputs, combine.inputs) if wide is not var]
+    eqns += combine.eqns
+    outputs = [
+        _apply(eqns, "cast", wide_dtype(out.dtype), out) if out.dtype.itemsize < 4 else out for out in combine.outputs
+    ]
+    return replace(combine, inputs=tuple(inputs), eqns=tuple(eqns), outputs=tuple(outputs))
+
+
+def swapped(combine: Combine) -> Combine:
+    """Reducing with this, forwards, is reducing with `combine` backwards."""
+    left, right = sides(combine)
+    return combine if combine.commutative else replace(combine, inputs=right + left, name=f"{combine.name}_swapped")
+
+
+def guarded(combine: Combine) -> Combine:
+    """Adds a last leaf that is 0 for an absent element, which then acts as an identity."""
+    left, right = sides(combine)
+    flags = Var(torch.int32), Var(torch.int32)
+    eqns = list(combine.eqns)
+    has_left, has_right = (_apply(eqns, "ne", torch.bool, flag, Literal(0, torch.int32)) for flag in flags)
+    outputs = [
+        _apply(eqns, "where", both.dtype, has_right, _apply(eqns, "where", both.dtype, has_left, both, second), first)
+        for first, second, both in zip(left, right, combine.outputs)
+    ]
+    outputs.append(_apply(eqns, "or", torch.int32, *flags))
+    inputs = (*left, flags[0], *right, flags[1])
+    return Combine(inputs, tuple(eqns), tuple(outputs), f"{combine.name}_present", combine.commutative)
+
+
+def picking(dtype: torch.dtype) -> Combine:
+    """Over (value, flag) leaves, keeps the one value whose flag is set."""
+    left, right, flags = Var(dtype), Var(dtype), (Var(torch.int32), Var(torch.int32))
+    eqns: list[Eqn] = []
+    value = _apply(eqns, "where", dtype, _apply(eqns, "cast", torch.bool, flags[0]), left, right)
+    flag = _apply(eqns, "or", torch.int32, *flags)
+    return Combine((left, flags[0], right, flags[1]), tuple(eqns), (value, flag), "pick", True, (0, 0))
+
+
+def carried_leaves(combine: Combine, used: Iterable[int]) -> list[int]:
+    """The leaves of a prefix that the `used` results depend on, however many steps later."""
+    left, _ = sides(combine)
+    leaves = set(used)
+    while True:
+        needed = {combine.outputs[leaf] for leaf in leaves}
+        for eqn in reversed(combine.eqns):
+            if eqn.outputs[0] in needed:
+                needed.update(eqn.inputs)
+        grown = leaves | {leaf for leaf, var in enumerate(left) if var in needed}
+        if grown == leaves:
+            return sorted(leaves)
+        leaves = grown

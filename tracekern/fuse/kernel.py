@@ -1,0 +1,157 @@
+"""The fused form: pointwise work, scans and reductions over one space of axes, ending in stores.
+
+| op         | operands | indices            | detail |
+|------------|----------|--------------------|--------|
+| `constant` |          |                    | a number, or an expression that the host computes |
+| `position` |          | the index          | |
+| `holds`    |          | conditions         | |
+| `load`     |          | offset, conditions | the buffer; where a condition fails the value is undefined |
+| `checked`  | position | conditions         | `Check`; 0 out of range, which is an error where the conditions hold |
+| `after`    | value, checks |               | the value, once the checks have run |
+| `scan`     | leaves   |                    | `Fold` |
+| `reduce`   | leaves   |                    | `Fold` |
+| `leaf`     | a fold   |                    | which of its results |
+| `store`    | value    | offset, conditions | the buffer |
+
+and the pointwise ops of the graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import sympy
+import torch
+
+from tracekern.fuse.index import Axis, Index
+from tracekern.graph import Combine, Shape, Size
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    misalignment: Size = sympy.S.Zero  # its address modulo 16
+
+
+@dataclass(frozen=True)
+class Fold:
+    """What a scan or a reduction does. `reverse` folds from the axis's high end."""
+
+    axis: Axis
+    combine: Combine
+    reverse: bool = False
+    exclusive: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    size: Size
+    location: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: str
+    dtype: torch.dtype
+    operands: tuple[Node, ...]
+    indices: tuple[Index, ...]
+    detail: Any
+    axes: frozenset[Axis] = field(repr=False)  # those along which the value varies
+
+    @property
+    def is_fold(self) -> bool:
+        return self.op in ("scan", "reduce")
+
+    @property
+    def span(self) -> frozenset[Axis]:
+        """The axes that computing it covers."""
+        return self.axes | {self.detail.axis} if self.is_fold else self.axes
+
+    @property
+    def sources(self) -> tuple[Node, ...]:
+        return (*self.operands, *(node for index in self.indices for node in index.lookups))
+
+
+class Nodes:
+    """Makes each distinct node once, so that shared work is the same object."""
+
+    def __init__(self) -> None:
+        self._made: dict[Hashable, Node] = {}
+
+    def make(
+        self,
+        op: str,
+        dtype: torch.dtype,
+        operands: Iterable[Node] = (),
+        indices: Iterable[Index] = (),
+        detail: Hashable = None,
+    ) -> Node:
+        operands, indices = tuple(operands), tuple(indices)
+        # 0.0 equals -0.0 and NaN equals nothing, so numbers go by their spelling.
+        key = (op, dtype, operands, indices, repr(detail) if isinstance(detail, float) else detail)
+        if key not in self._made:
+            axes = frozenset[Axis]().union(*(node.axes for node in operands), *(index.axes for index in indices))
+            if isinstance(detail, Fold):
+                axes = axes | {detail.axis} if op == "scan" else axes - {detail.axis}
+            self._made[key] = Node(op, dtype, operands, indices, detail, axes)
+        return self._made[key]
+
+
+def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they need, sources first, stopping at what is known."""
+    done: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            done[node] = None
+        elif node not in done and node not in known:
+            stack += [(node, True), *((source, False) for source in reversed(node.sources))]
+    return list(done)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    stores: tuple[Node, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(self.stores)
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        return sorted({axis for node in self.nodes for axis in node.span}, key=lambda axis: axis.number)
+
+    @cached_property
+    def folds(self) -> list[Node]:
+        return [node for node in self.nodes if node.is_fold]
+
+    @cached_property
+    def fold_axes(self) -> list[Axis]:
+        return list(dict.fromkeys(fold.detail.axis for fold in self.folds))
+
+    @cached_property
+    def accesses(self) -> list[Node]:
+        return [node for node in self.nodes if node.op in ("load", "store")]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(node.detail for node in self.nodes if node.op == "load"))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [store.detail for store in self.stores]
+
+    def substitute(self, axes: Mapping[Axis, Index], refold: Callable[[Fold], Fold] = replace) -> Kernel:
+        nodes, new = Nodes(), dict[Node, Node]()
+        for node in self.nodes:
+            indices = [index.substitute(axes, new.__getitem__) for index in node.indices]
+            detail = refold(node.detail) if node.is_fold else node.detail
+            new[node] = nodes.make(node.op, node.dtype, [new[each] for each in node.operands], indices, detail)
+        return Kernel(tuple(new[store] for store in self.stores))

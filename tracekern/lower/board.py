@@ -1,0 +1,121 @@
+"""The board on which the blocks of a split kernel share tile totals.
+
+Totals meet in a tree of fixed radix, so the bracketing never depends on timing. Each 32 bits of a total travel in
+a 64-bit word with their own ready flag, so no fence is needed. Every word is written once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+import torch
+
+from tracekern.facts import next_power_of_two
+from tracekern.fuse.kernel import Node
+from tracekern.graph import Size
+from tracekern.lower import folds
+from tracekern.lower.builder import Builder, joined, named
+from tracekern.lower.grid import tile_count, tiles_along
+from tracekern.lower.program import READY, Let, Value
+from tracekern.schedule.plan import Dim
+
+
+class Board:
+    """One fold's trees: one for each row of tiles along its axis. `columns` are the dims of a total."""
+
+    def __init__(self, b: Builder, fold: Node, columns: tuple[Dim, ...], rows: Size) -> None:
+        self.b, self.columns, plan, axis = b, columns, b.plan, fold.detail.axis
+        self.dtypes = [leaf.dtype for leaf in fold.operands]
+        self.tiles = tiles_along(b, axis)
+        # A reverse scan numbers its tiles from the high end. A reverse reduction only swaps its operands.
+        self.is_mirrored = fold.op == "scan" and fold.detail.reverse
+        is_swapped = fold.op == "reduce" and fold.detail.reverse
+        self.combine = folds.swapped(fold.detail.combine) if is_swapped else fold.detail.combine
+        self.width = prod(dim.extent for dim in columns)
+        self.fields = sum(dtype.itemsize // 4 for dtype in self.dtypes)
+        words = rows * 2 * tile_count(b, axis) * self.fields * self.width
+        self.pointer = b.scratch_pointer("board", torch.int64, words, zeroed=True)
+        # Triton copies a small tensor across threads and tests one copy, so each thread has to poll its own word.
+        along = plan.dims[axis]
+        slots = max(next_power_of_two(plan.levels * plan.radix), along.threads, plan.threads // self.width)
+        self.slots = replace(along, name="slot", run=slots // along.threads, rounds=1)
+
+    def _rank(self, tile: Value) -> Value:
+        return self.b.op("sub", self.b.op("sub", self.tiles, 1), tile) if self.is_mirrored else tile
+
+    def _offsets(self, row: Value, level: Value, node: Value) -> list[Value]:
+        """Each level has half the room of the one below it, which is enough for any radix."""
+        b = self.b
+        room = b.op("mul", self.tiles, 2)
+        before = b.constant(0) if level.constant == 0 else b.op("sub", room, b.op("shr", room, level))
+        entry = b.op("add", b.op("add", b.op("mul", row, room), before), node)
+        first = named(b.op("add", b.op("mul", entry, self.fields * self.width), b.element_number(self.columns)), "at")
+        return [b.op("add", first, field * self.width) for field in range(self.fields)]
+
+    def _publish(self, row: Value, level: Value, node: Value, totals: Sequence[Value]) -> None:
+        b, fields = self.b, []
+        for total in totals:
+            bits = b.broadcast(total, self.columns)
+            if total.dtype.is_floating_point:
+                bits = b.op("bitcast", bits, dtype=torch.int32 if total.dtype.itemsize == 4 else torch.int64)
+            bits = b.cast(bits, torch.int64)
+            fields += [bits] if total.dtype.itemsize == 4 else [bits, b.op("shr", bits, 32)]
+        for offset, field in zip(self._offsets(row, level, node), fields):
+            b.effect("publish", offset, b.op("or", b.op("and", field, READY - 1), READY), pointer=self.pointer)
+
+    def _fold(self, row: Value, level: Value, node: Value, wanted: Value) -> list[Value]:
+        """Waits for the `wanted` slots' nodes, and folds them in slot order."""
+        b = self.b
+        words = [Value(torch.int64, joined([self.slots, *self.columns]), "word") for _ in range(self.fields)]
+        b.body.append(Let("wait", (wanted, *self._offsets(row, level, node)), tuple(words), {"pointer": self.pointer}))
+        leaves, fields = [], iter(words)
+        for dtype in self.dtypes:
+            if dtype.itemsize == 4:
+                bits = b.cast(next(fields), torch.int32)
+            else:
+                bits = b.op("or", b.op("and", next(fields), READY - 1), b.op("shl", next(fields), 32))
+            leaves.append(b.op("bitcast", bits, dtype=dtype) if dtype.is_floating_point else bits)
+        return folds.reduce(b, self.combine, leaves, self.slots, wanted)
+
+    def announce(self, row: Value, tile: Value, totals: Sequence[Value]) -> None:
+        """Publishes a tile's total. Of the tiles under a node, the one with the highest id publishes the node's."""
+        b, radix, rank = self.b, self.b.plan.radix, self._rank(tile)
+        self._publish(row, b.constant(0), rank, totals)
+        with b.loop() as loop:
+            level, node = loop.variable(b.constant(0), "level"), loop.variable(rank, "node")
+            if self.is_mirrored:
+                nodes = loop.variable(self.tiles, "nodes")
+                loop.update(nodes, b.op("quot", nodes, radix))
+                loop.run_while(
+                    lambda: b.all(
+                        [b.op("eq", b.op("rem", node, radix), 0), b.op("le", b.op("add", node, radix), nodes)]
+                    )
+                )
+            else:
+                loop.run_while(lambda: b.op("eq", b.op("rem", node, radix), radix - 1))
+            parent, above = named(b.op("quot", node, radix), "parent"), b.op("add", level, 1)
+            slot = b.arange(self.slots)
+            children = b.op("add", b.op("mul", parent, radix), slot)
+            self._publish(
+                row, above, parent, self._fold(row, level, children, named(b.op("lt", slot, radix), "wanted"))
+            )
+            loop.update(level, above)
+            loop.update(node, parent)
+
+    def _first(self, row: Value, count: Value) -> list[Value]:
+        """The fold of the first `count` tiles: each digit of `count` says how many nodes of its level it takes."""
+        b, radix, slot = self.b, self.b.plan.radix, self.b.arange(self.slots)
+        bits = radix.bit_length() - 1
+        level = b.op("minimum", b.op("quot", b.op("sub", self.slots.extent - 1, slot), radix), b.plan.levels)
+        nodes = named(b.op("shr", count, b.op("minimum", b.op("mul", named(level, "level"), bits), 31)), "nodes")
+        digit, child = named(b.op("and", nodes, radix - 1), "digit"), b.op("rem", slot, radix)
+        wanted = named(b.op("lt", child, digit), "wanted")
+        return self._fold(row, level, b.op("add", b.op("sub", nodes, digit), child), wanted)
+
+    def prefix(self, row: Value, tile: Value, leaves: Sequence[int]) -> folds.Prefix:
+        rank = self._rank(tile)
+        values = self._first(row, rank)
+        return folds.Prefix({leaf: values[leaf] for leaf in leaves}, self.b.op("gt", rank, 0))
+
+    def total(self, row: Value) -> list[Value]:
+        return self._first(row, self.tiles)

@@ -1,0 +1,208 @@
+"""Computes a kernel's nodes over one tile: positions, masks, loads, stores, and folds that fit the tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import sympy
+import torch
+
+from tracekern.fuse.index import Axis, Index, Lookup, Quotient, Term
+from tracekern.fuse.kernel import Node, walk
+from tracekern.lower import folds
+from tracekern.lower.builder import Builder, joined, named
+from tracekern.lower.program import Value
+from tracekern.lower.vectors import vector_of
+from tracekern.schedule.plan import Dim
+
+
+class Tile:
+    """`numbers` says which tile this is along each axis; an axis without one is held whole.
+
+    A tile within a loop has the one around the loop as its `outer`, and leaves it all that doesn't move.
+    """
+
+    def __init__(
+        self, builder: Builder, numbers: Mapping[Axis, Value], outer: Tile | None = None, is_last_use: bool = False
+    ) -> None:
+        self.builder, self.numbers, self.outer, self.is_last_use = builder, numbers, outer, is_last_use
+        self.dims = builder.plan.dims
+        self.values: dict[Node, Value] = outer.values.copy() if outer else {}
+        self.results: dict[Node, Sequence[Value]] = outer.results.copy() if outer else {}  # of folds
+        self._body = builder.body
+        self._starts: dict[Axis, Value] = {}
+        self._terms: dict[Term, Value] = {}
+        self._inside: dict[Axis, Value] = {}
+
+    def __contains__(self, node: object) -> bool:
+        return node in self.values or node in self.results
+
+    def dims_of(self, axes: Iterable[Axis]) -> tuple[Dim, ...]:
+        return joined(self.dims[axis] for axis in axes if self.dims[axis].place is not None)
+
+    def _owner(self, axes: Iterable[Axis]) -> Tile:
+        return self.outer if self.outer and self.numbers.keys().isdisjoint(axes) else self
+
+    # Positions and masks
+
+    def _start(self, axis: Axis) -> Value:
+        b, owner, dim = self.builder, self._owner([axis]), self.dims[axis]
+        if axis not in owner._starts:
+            with b.into(owner._body):
+                owner._starts[axis] = b.op("mul", owner.numbers.get(axis, 0), dim.extent)
+        return owner._starts[axis]
+
+    def _term(self, term: Term) -> Value:
+        b, owner = self.builder, self._owner(Index.of(term).axes)
+        if term not in owner._terms:
+            with b.into(owner._body):
+                if isinstance(term, Axis):
+                    value = named(b.op("add", self._start(term), b.arange(self.dims[term])), self.dims[term].name)
+                elif isinstance(term, Lookup):
+                    value = b.cast(self.values[term.node], b.index_dtype)
+                else:
+                    op = "quot" if isinstance(term, Quotient) else "rem"
+                    value = b.op(op, owner.index(term.index, "flat"), b.size(term.divisor, "divisor"))
+            owner._terms[term] = value
+        return owner._terms[term]
+
+    def index(self, index: Index, name: str, total: Value | None = None) -> Value:
+        b = self.builder
+        parts = [(self._term(term), step) for term, step in index.terms.items()]
+        value = b.size(index.offset, f"{name}_offset")
+        # Scalars first, so that only the last additions are per element.
+        for term, step in sorted(parts, key=lambda part: len(part[0].dims)):
+            op, step = ("sub", -step) if step.could_extract_minus_sign() else ("add", step)
+            value = b.op(op, value, b.op("mul", term, b.size(step, f"{name}_stride")))
+        return value if total is None else b.op("add", value, total)
+
+    def _holds(self, conditions: Iterable[Index]) -> list[Value]:
+        """Compares ascending positions with a bound: Triton sees that such a mask is constant over a vector."""
+        b, values = self.builder, []
+        for condition in conditions:
+            moving = condition - condition.offset
+            if all(step.could_extract_minus_sign() for step in moving.terms.values()):
+                values.append(b.op("lt", self.index(-moving, "bound"), b.size(condition.offset + 1, "end")))
+            else:
+                values.append(b.op("ge", self.index(moving, "bound"), b.size(-condition.offset, "begin")))
+        return values
+
+    def inside(self, axis: Axis) -> Value:
+        """Which positions along the axis are data and not padding."""
+        b, owner, dim = self.builder, self._owner([axis]), self.dims[axis]
+        if axis not in owner._inside:
+            with b.into(owner._body):
+                owner._inside[axis] = (
+                    b.constant(True, torch.bool)
+                    if b.facts.divides(dim.extent, axis.size)
+                    else named(
+                        b.op("lt", self._term(axis), b.size(axis.size, f"{dim.name}_size")), f"{dim.name}_inside"
+                    )
+                )
+        return owner._inside[axis]
+
+    def _mask(self, node: Node, conditions: Iterable[Index]) -> Value:
+        padding = [self.inside(axis) for axis in self.dims if axis in node.axes]
+        return self.builder.all([*padding, *self._holds(conditions)])
+
+    # Memory
+
+    def _address(self, access: Node) -> tuple[Value, Value, int]:
+        """The offsets, the mask and the vector. Descending vectors are accessed ascending, and flipped in registers."""
+        b, name = self.builder, access.detail.name
+        offset, *conditions = access.indices
+        axis = next((axis for axis, dim in self.dims.items() if dim.place == b.plan.rank - 1), None)
+        vector = 1 if axis is None else vector_of(access, axis, self.dims[axis].run, b.facts)
+        pointer = b.pointer(access.detail)
+        pointer.alignment = max(pointer.alignment, abs(vector) * access.dtype.itemsize)
+        if vector > 0:
+            return self.index(offset, name), self._mask(access, conditions), vector
+        assert axis is not None
+        local, width = b.arange(self.dims[axis]), -vector
+        ascending = b.op("sub", b.op("rem", local, width), b.op("mul", b.op("quot", local, width), width))
+        offsets = self.index(offset + Index.of(axis) - (width - 1), name, b.op("sub", ascending, self._start(axis)))
+        return offsets, self._mask(access, conditions), vector
+
+    def _flipped(self, value: Value, vector: int) -> Value:
+        if vector > 0:
+            return value
+        return self.builder.emit("flip_vectors", [value], Value(value.dtype, value.dims), vector=-vector)
+
+    def fetch(self, load: Node) -> Value:
+        """A load's bits, as they lie in memory."""
+        b = self.builder
+        offsets, mask, vector = self._address(load)
+        pointer, dims = b.pointer(load.detail), self.dims_of(load.axes)
+        is_last = self.is_last_use and len(load.axes) == len(self.dims)
+        raw = Value(pointer.value.dtype, dims, load.detail.name)
+        b.emit("load", [b.broadcast(offsets, dims), mask], raw, pointer=pointer, vector=abs(vector), last=is_last)
+        return self._flipped(raw, vector)
+
+    def store(self, store: Node) -> None:
+        b = self.builder
+        self.compute(store.sources)
+        offsets, mask, vector = self._address(store)
+        # Blocks that differ only along other axes hold the same values, and the first of them stores.
+        numbers = {**(self.outer.numbers if self.outer else {}), **self.numbers}
+        mask = b.all([mask, *(b.op("eq", number, 0) for axis, number in numbers.items() if axis not in store.axes)])
+        pointer, dims = b.pointer(store.detail), self.dims_of(store.axes)
+        value = self._flipped(b.broadcast(b.cast(self.values[store.operands[0]], pointer.value.dtype), dims), vector)
+        offsets = b.broadcast(offsets, dims)
+        b.effect("store", offsets, mask, value, pointer=pointer, vector=abs(vector), last=self.is_last_use)
+
+    # Nodes
+
+    def compute(self, nodes: Iterable[Node]) -> None:
+        for node in walk(nodes, self):
+            owner = self._owner(node.span)
+            if node not in owner:
+                with self.builder.into(owner._body):
+                    if node.is_fold:
+                        owner.results[node] = owner._fold(node)
+                    else:
+                        owner.values[node] = owner._value(node)
+            if node.is_fold:
+                self.results[node] = owner.results[node]
+            else:
+                self.values[node] = owner.values[node]
+
+    def leaves(self, fold: Node) -> folds.Leaves:
+        self.compute(fold.operands)
+        values = [self.values[leaf] for leaf in fold.operands]
+        axis = fold.detail.axis
+        return folds.Leaves(self.builder, fold, values, self.dims_of(fold.span), self.dims[axis], self.inside(axis))
+
+    def _fold(self, fold: Node) -> Sequence[Value]:
+        leaves = self.leaves(fold)
+        return leaves.scan()[0] if fold.op == "scan" else leaves.total()
+
+    def _value(self, node: Node) -> Value:
+        b = self.builder
+        match node.op:
+            case "leaf":
+                return self.results[node.operands[0]][node.detail]
+            case "constant" if isinstance(node.detail, sympy.Basic):
+                wide = torch.int64 if node.detail.is_integer else torch.float64
+                return b.cast(b.size(node.detail, "scalar", wide), node.dtype)
+            case "constant":
+                return b.constant(node.detail, node.dtype)
+            case "position":
+                return b.cast(self.index(node.indices[0], "position"), node.dtype)
+            case "holds":
+                return b.all(self._holds(node.indices))
+            case "load":
+                return b.cast(self.fetch(node), node.dtype)
+            case "checked":
+                return self._checked(node)
+            case "after":
+                return self.values[node.operands[0]]
+        return b.pointwise(node.op, [self.values[operand] for operand in node.operands], node.dtype)
+
+    def _checked(self, node: Node) -> Value:
+        b, position = self.builder, self.values[node.operands[0]]
+        size = b.cast(b.size(node.detail.size, "table_size"), position.dtype)
+        in_range = named(b.op("and", b.op("ge", position, 0), b.op("lt", position, size)), "in_range")
+        mask = self._mask(node, node.indices)
+        is_fine = in_range if mask.constant else b.op("or", in_range, b.op("not", mask))
+        b.effect("check", is_fine, message="index out of range")
+        return named(b.op("where", in_range, position, 0), "index")

@@ -1,0 +1,114 @@
+"""A compiled call: its steps, and the account of them that `.lower()` gives."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import sympy
+
+from tracekern.errors import ArgumentError
+from tracekern.facts import Facts
+from tracekern.fuse.kernel import Buffer, Kernel
+from tracekern.fuse.partition import Call, Partition, partition
+from tracekern.graph import Graph
+from tracekern.lower import lower
+from tracekern.lower.program import TileProgram
+from tracekern.schedule.options import Schedule
+from tracekern.schedule.plan import Limits, Plan
+from tracekern.schedule.rule import schedule
+
+if TYPE_CHECKING:
+    from tracekern.backends.gpu import KernelBackend
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One kernel of a call."""
+
+    name: str
+    plan: Plan
+    source: str
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    program: TileProgram
+
+    def __repr__(self) -> str:
+        return f"kernel {self.name}: {self.plan}"
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    name: str
+    ptx: str
+    cubin: bytes
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {len(self.cubin)} bytes of machine code"
+
+
+@dataclass(frozen=True, eq=False)
+class Lowered:
+    name: str
+    backend: KernelBackend
+    floats: tuple[sympy.Symbol, ...]
+    partition: Partition
+    steps: tuple[Launch | Call, ...]
+
+    @property
+    def kernels(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def calls(self) -> list[Call]:
+        """The steps that run through PyTorch."""
+        return [step for step in self.steps if isinstance(step, Call)]
+
+    @property
+    def intermediates(self) -> list[Buffer]:
+        outputs = {view.buffer for view in self.partition.outputs}
+        return [buffer for step in self.steps for buffer in step.writes if buffer not in outputs]
+
+    @property
+    def source(self) -> str:
+        """The generated module of each kernel, in launch order."""
+        return "\n\n".join(kernel.source for kernel in self.kernels)
+
+    def compile(self, arch: str = "sm_90") -> list[MachineCode]:
+        """Compiles every kernel for an architecture. Needs no GPU."""
+        match = re.fullmatch(r"sm_(\d{2,3})a?", str(arch))
+        if match is None or int(match[1]) < 80:
+            raise ArgumentError(f'arch is "sm_80" or later, such as "sm_90", not {arch!r}')
+        compiled = []
+        for kernel in self.kernels:
+            with self.backend.compiling(kernel):
+                compiled.append(MachineCode(kernel.name, *self.backend.machine_code(kernel, int(match[1]))))
+        return compiled
+
+    def __str__(self) -> str:
+        kernels, calls = len(self.kernels), len(self.calls)
+        through_torch = f", {calls} step{'s' * (calls > 1)} through PyTorch" if calls else ""
+        lines = [f"{self.name} on {self.backend.name}: {kernels} kernel{'s' * (kernels != 1)}{through_torch}"]
+        for number, step in enumerate(self.steps, 1):
+            reads, writes = (", ".join(buffer.name for buffer in each) for each in (step.reads, step.writes))
+            what = repr(step) if isinstance(step, Launch) else f"PyTorch: {step.label}"
+            lines += [f"  {number}. {what}", f"     reads {reads or 'nothing'}; writes {writes}"]
+            reasons = self.partition.reasons
+            lines += [f"     cut at {buffer.name}: {reasons[buffer]}" for buffer in step.writes if buffer in reasons]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def build(graph: Graph, backend: KernelBackend, facts: Facts, limits: Limits, options: Schedule) -> Lowered:
+    parts = partition(graph, facts)
+    kernels = [step for step in parts.steps if isinstance(step, Kernel)]
+
+    def launch(kernel: Kernel) -> Launch:
+        name = graph.name if len(kernels) == 1 else f"{graph.name}_{kernels.index(kernel) + 1}"
+        program = lower(kernel, schedule(kernel, facts, limits, options), facts, name)
+        return Launch(name, program.plan, backend.emit(program), tuple(kernel.reads), tuple(kernel.writes), program)
+
+    steps = tuple(launch(step) if isinstance(step, Kernel) else step for step in parts.steps)
+    return Lowered(graph.name, backend, graph.floats, parts, steps)

@@ -1,0 +1,45 @@
+"""How many times a kernel has to go along its walked axis, and what it computes each time."""
+
+from dataclasses import dataclass
+
+from tracekern.fuse.index import Axis
+from tracekern.fuse.kernel import Kernel, Node
+
+
+@dataclass(frozen=True)
+class Pass:
+    reverse: bool
+    folds: list[Node]  # those along the axis that are first computed here
+    stores: list[Node]
+
+
+def passes(kernel: Kernel, axis: Axis, scans_are_immediate: bool) -> list[Pass]:
+    """A reduction is known after its pass. So is a scan, unless one block walks the tiles in the scan's direction.
+
+    Stores that don't vary along the axis are in no pass: they follow the last.
+    """
+    result: list[Pass] = []
+    known: set[Node] = set()
+    while True:
+        reverse: bool | None = None
+        folds, stores, later = [], [], []
+        for node in kernel.nodes:
+            if node in known or not known.issuperset(node.sources):
+                continue
+            if node.is_fold and node.detail.axis is axis:
+                is_immediate = node.op == "scan" and scans_are_immediate
+                if is_immediate and reverse is None:
+                    reverse = node.detail.reverse
+                if is_immediate and reverse != node.detail.reverse:
+                    continue
+                folds.append(node)
+                if not is_immediate:
+                    later.append(node)
+                    continue
+            elif node.op == "store" and axis in node.axes:
+                stores.append(node)
+            known.add(node)
+        if not folds and not stores:
+            return result
+        known.update(later)
+        result.append(Pass(bool(reverse), folds, stores))

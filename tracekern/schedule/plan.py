@@ -1,0 +1,72 @@
+"""A plan: how a kernel's axes are cut into tiles, and a tile is spread over a block's threads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from tracekern.fuse.index import Axis
+from tracekern.schedule.options import Kind
+
+WARP = 32
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a plan may know of the device."""
+
+    multiprocessors: int = 132
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A tile's side. Position `((warp * rounds + round) * lanes + lane) * run + i` belongs to that warp and lane."""
+
+    name: str
+    place: int | None = None  # among the tile's dims; None where a block has just one position
+    run: int = 1
+    lanes: int = 1
+    rounds: int = 1
+    warps: int = 1
+    lane_stride: int = 1  # in thread ids
+    warp_stride: int = WARP
+
+    @property
+    def threads(self) -> int:
+        return self.lanes * self.warps
+
+    @property
+    def extent(self) -> int:
+        return self.run * self.rounds * self.threads
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: Kind | Literal["pointwise"]
+    dims: Mapping[Axis, Dim]  # in memory order, slowest first
+    walked: Axis | None  # the folded axis that may be longer than a tile
+    warps: int
+    prefetch: bool = False
+    radix: int = 0
+    levels: int = 0
+    lead: int = 0
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
+    def rank(self) -> int:
+        return sum(dim.place is not None for dim in self.dims.values())
+
+    def __str__(self) -> str:
+        tile = " x ".join(f"{dim.name}={dim.extent}" for dim in self.dims.values()) or "one element"
+        along = f" along {self.dims[self.walked].name}" if self.walked else ""
+        parts = [f"{self.kind}{along}", f"tile {tile}", f"{self.warps} warp{'s' * (self.warps > 1)}"]
+        if self.prefetch:
+            parts.append("prefetching")
+        if self.kind == "split":
+            parts.append(f"radix {self.radix}, {self.levels} levels, lead {self.lead}")
+        return ", ".join(parts)

@@ -1,0 +1,50 @@
+"""What a kernel's loads and stores say about the order of its axes in memory."""
+
+from collections import defaultdict
+from math import prod
+
+from tracekern.facts import Facts
+from tracekern.fuse.index import Axis, Index, Quotient, Remainder
+from tracekern.fuse.kernel import Kernel, Node
+
+
+def _steps(offset: Index, facts: Facts) -> dict[Axis, int]:
+    """Roughly how far apart neighbours along each axis are."""
+    steps: dict[Axis, int] = {}
+    for term, step in offset.terms.items():
+        if not facts.equal(step, 0):
+            inner = _steps(term.index, facts) if isinstance(term, Remainder) else {}
+            if isinstance(term, Quotient):
+                inner = {axis: size * facts.bucket(term.divisor) for axis, size in _steps(term.index, facts).items()}
+            for axis, size in ({term: 1} if isinstance(term, Axis) else inner).items():
+                distance = size * facts.bucket(step if facts.at_least(step, 0) else -step)
+                steps[axis] = min(distance, steps.get(axis, distance))
+    return steps
+
+
+class Traffic:
+    def __init__(self, kernel: Kernel, facts: Facts) -> None:
+        def volume(access: Node) -> int:
+            return access.dtype.itemsize * prod(facts.bucket(axis.size) for axis in access.axes)
+
+        accesses = sorted(kernel.accesses, key=volume, reverse=True)
+        steps = {access: _steps(access.indices[0], facts) for access in accesses}
+        total = sum(map(volume, accesses))
+        along: dict[Axis, int] = defaultdict(int)
+        for access in accesses:
+            if steps[access]:
+                along[min(steps[access], key=steps[access].__getitem__)] += volume(access)
+
+        def distance(axis: Axis) -> int:
+            return next((steps[access][axis] for access in accesses if axis in steps[access]), 1 << 62)
+
+        # Axes along which a good share of the bytes is contiguous, the largest share first.
+        self.contiguous = [axis for axis in sorted(along, key=lambda axis: -along[axis]) if 8 * along[axis] >= total]
+        rest = sorted((axis for axis in kernel.axes if axis not in self.contiguous), key=distance)
+        self.fastest_first = self.contiguous + rest
+        self.itemsizes = [access.dtype.itemsize for access in accesses if 32 * volume(access) >= volume(accesses[0])]
+        self.loaded_words = sum(
+            max(1, access.dtype.itemsize // 4)
+            for access in accesses
+            if access.op == "load" and len(access.axes) == len(kernel.axes)
+        )
