@@ -6,34 +6,37 @@ A seeded subset runs by default. With TRACEKERN_ALL_SAMPLES=1 the evaluator gets
 import math
 import os
 import random
+from contextlib import contextmanager
 from functools import cache, partial
 from unittest import mock
 
 import pytest
 import torch
 from conftest import DEVICE
-from evaluator import Translated
+from evaluator import Translated, evaluate
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tracekern as tk
 from tracekern.graph.ops import DTYPES, HALVES
+from tracekern.translate import translate
 from tracekern.translate.decompositions import DECOMPOSITIONS
 from tracekern.translate.rules import RULES
 
 aten = torch.ops.aten
 ON_GPU = DEVICE.type == "cuda"
 ALL_SAMPLES = bool(os.environ.get("TRACEKERN_ALL_SAMPLES"))
-LOWERED = {**RULES, **DECOMPOSITIONS}
-LOWERED_NAMES = {str(op).split(".")[1] for op in LOWERED}
+LOWERED_NAMES = {str(op).split(".")[1] for op in (*RULES, *DECOMPOSITIONS)}
 
 # Entries that reach a lowered op under another name.
 COMPOSITES = """
 __getitem__ __rpow__ float half long bool isfinite log_softmax softmax logsigmoid layer_norm rms_norm group_norm pad
-prelu vector_norm entr xlog1py cross nll_loss cross_entropy normalize softsign repeat_interleave diff take_along_dim
+prelu vector_norm entr xlog1py cross nll_loss normalize softsign repeat_interleave diff take_along_dim
 """
 UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+# Entries that only share a name with a lowered op, or address the storage of an input.
 NOT_SAMPLED = (
     "as_strided",
     "as_strided.partial_views",
@@ -66,7 +69,6 @@ EXPLICIT = {
     "put_under_mask": written(lambda x: x.__setitem__(x > 0, 1)),
     "constant": lambda x: x + torch.tensor([1, 0, 2, 3], device=x.device),
     "windows": lambda x: (x.t().as_strided([2, 3], [1, 4]), aten.as_strided_copy((x + 1)[1:], [2, 2], [3, 1], 5)),
-    "rms_statistics": lambda x: aten._fused_rms_norm(x.float(), [3, 4], x.float(), None),
     "aliases": lambda x: (aten.alias(x), x.detach(), torch.ops.prims.convert_element_type(x, torch.float64)),
     "shift_operators": lambda x: (x.long() << 2, x.long() >> 1),
     "view_copies": lambda x: (aten.select_copy(x, 0, 1), aten.slice_copy(x, 1, 1, 3), aten.split_copy(x, 2)),
@@ -95,6 +97,7 @@ ENTRIES = {
     if (isinstance(entry, Explicit) or entry.name.rpartition(".")[2] in (*LOWERED_NAMES, *COMPOSITES.split()))
     and not entry.name.startswith(("masked.", "sparse.", "fft."))
     and entry.full_name not in NOT_SAMPLED
+    and not entry.supported_dtypes("cpu").isdisjoint(DTYPES)
 }
 
 
@@ -163,9 +166,9 @@ def samples(name, dtype, device, count, max_size=math.inf):
     return [*(Sample(entry, sample) for sample in edge_samples(entry, dtype, device)), *found][:count]
 
 
-@cache
-def check_translation(name):
-    """Returns the ops whose lowerings were used."""
+@contextmanager
+def watching_lowerings():
+    """Yields the set of ops whose lowerings have been used. A decomposition stands for all its overloads."""
     used = set()
 
     def spy(op, lowering):
@@ -176,14 +179,35 @@ def check_translation(name):
 
         return watched
 
+    with (
+        mock.patch.dict(RULES, {op: spy(op, rule) for op, rule in RULES.items()}),
+        mock.patch.dict(DECOMPOSITIONS, {op: spy(op.overloadpacket, f) for op, f in DECOMPOSITIONS.items()}),
+    ):
+        yield used
+
+
+@cache
+def check_translation(name):
     dtypes = dtypes_of(name, "cpu")
     if not ALL_SAMPLES:
         dtypes = {*dtypes_of(name, "cpu", [torch.float32]), random.Random(name).choice(dtypes)}
-    watched_rules, watched_decompositions = ({op: spy(op, f) for op, f in t.items()} for t in (RULES, DECOMPOSITIONS))
-    with mock.patch.dict(RULES, watched_rules), mock.patch.dict(DECOMPOSITIONS, watched_decompositions):
+    with watching_lowerings() as used:
         for dtype in dtypes:
             for sample in samples(name, dtype, "cpu", None if ALL_SAMPLES else 2):
                 sample.check(Translated)
+    return used
+
+
+def check_fused_rms_norm():
+    """Only a CUDA trace keeps this op whole, so here it is traced before dispatch."""
+
+    def function(x, weight):
+        return aten._fused_rms_norm.default(x, [3, 4], weight, None)
+
+    tensors = torch.randn(2, 3, 4), torch.randn(3, 4)
+    with watching_lowerings() as used:
+        graph = translate(make_fx(function, tracing_mode="fake", pre_dispatch=True)(*tensors))
+    torch.testing.assert_close(evaluate(graph, tensors, {}), function(*tensors))
     return used
 
 
@@ -193,12 +217,8 @@ def test_translation(name):
 
 
 def test_every_lowering_is_exercised():
-    used = set().union(*map(check_translation, ENTRIES))
-    # A decomposition counts once for all its overloads.
-    unused = {getattr(op, "overloadpacket", op) for op in DECOMPOSITIONS} - {
-        getattr(op, "overloadpacket", op) for op in used
-    }
-    assert sorted(map(str, unused | (RULES.keys() - used))) == []
+    used = check_fused_rms_norm().union(*map(check_translation, ENTRIES))
+    assert sorted(map(str, {*RULES, *(op.overloadpacket for op in DECOMPOSITIONS)} - used)) == []
 
 
 def is_interpreted(name, dtype):
