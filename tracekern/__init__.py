@@ -1,7 +1,6 @@
 """Compiles PyTorch functions with any associative scan to fused Triton or CuTe DSL kernels."""
 
 from tracekern import testing
-from tracekern import testing
 from tracekern.errors import ArgumentError, BackendError, BadIndexError, TraceError, TracekernError, UnsupportedError
 from tracekern.jitted import jit, make_graph
 from tracekern.scans import associative_scan, cumprod, cumsum, reduce
@@ -21,6 +20,5 @@ __all__ = [
     "jit",
     "make_graph",
     "reduce",
-    "testing",
     "testing",
 ]

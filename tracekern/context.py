@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -28,6 +29,7 @@ class Evaluator:
 
 
 ACTIVE: ContextVar[Evaluator | None] = ContextVar("evaluator", default=None)
+LOCK = threading.RLock()  # tracing and torch.compile's stance use state that all threads share
 
 
 @contextmanager
@@ -35,7 +37,7 @@ def evaluating(evaluator: Evaluator) -> Iterator[None]:
     token = ACTIVE.set(evaluator)
     try:
         # torch's own scan hides its operator inside torch.compile, which must step aside.
-        with torch.compiler.set_stance("force_eager"), _TorchScans():
+        with LOCK, torch.compiler.set_stance("force_eager"), _TorchScans():
             yield
     finally:
         ACTIVE.reset(token)

@@ -1,6 +1,5 @@
 """The caches between a call and a backend: its signature, then its trace, then a runner for its exact metadata."""
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -8,10 +7,11 @@ from typing import Any, TypeAlias
 import torch
 
 from tracekern import backends
+from tracekern.context import LOCK
 from tracekern.errors import ArgumentError, BackendError, UnsupportedError
 from tracekern.schedule.options import Schedule
 from tracekern.trace import Trace
-from tracekern.trace.signature import Ambient, Signature, check_tensor, has_tangent, make_signature
+from tracekern.trace.signature import Ambient, Reading, Signature, check_tensor, has_tangent, make_signature
 from tracekern.trace.symbols import describe
 from tracekern.trace.tracer import Call, make_trace, resolved
 
@@ -21,7 +21,6 @@ MAX_TRACES_PER_LAYOUT = 64
 MAX_RUNNERS = 4096  # of one signature
 
 Run: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[float]], Any]
-_LOCK = threading.RLock()  # tracing uses state that torch shares between threads
 
 
 def _store(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> None:
@@ -77,32 +76,37 @@ class Cache:
     def __init__(self) -> None:
         self.entries: tuple[Entry, ...] = ()  # the last to miss comes first; replaced whole, for other threads' sake
 
+    def _read(self, fn: Any, args: Any, kwargs: Any, options: Hashable) -> tuple[Entry, Reading]:
+        for entry in self.entries:
+            if reading := entry.signature.read(fn, args, kwargs, options):
+                break
+        else:
+            entry = Entry(make_signature(fn, args, kwargs))
+            if not (reading := entry.signature.read(fn, args, kwargs, options)):
+                raise ArgumentError("an argument or captured value cannot be read: is it a tensor without storage?")
+        self.entries = (entry, *(other for other in self.entries if other is not entry))[:MAX_SIGNATURES]
+        return entry, reading
+
     def traced(
-        self, fn: Any, args: Any, kwargs: Any, options: Hashable, needs_graph: Callable[[Trace], bool]
+        self, fn: Any, args: Any, kwargs: Any, options: Hashable = None, needs_graph: Callable[[Trace], bool] = bool
     ) -> Traced:
-        with _LOCK:
-            for entry in self.entries:
-                if reading := entry.signature.read(fn, args, kwargs, options):
-                    break
-            else:
-                entry = Entry(make_signature(fn, args, kwargs))
-                if not (reading := entry.signature.read(fn, args, kwargs, options)):
-                    raise ArgumentError("an argument or captured value cannot be read: is a tensor without storage?")
-            self.entries = (entry, *(other for other in self.entries if other is not entry))[:MAX_SIGNATURES]
-            key, tensors, floats = reading
+        """Finds or makes the call's trace, and builds its graph if `needs_graph(trace)`."""
+
+        def serves(trace: Trace) -> bool:
+            if trace.admits(ints, floats) and needs_graph(trace):
+                _ = trace.graph  # which can add guards, for the sizes that were traced
+            return trace.admits(ints, floats)
+
+        with LOCK:
+            entry, (key, tensors, floats) = self._read(fn, args, kwargs, options)
             call = Call(fn, args, kwargs, entry.signature, tensors, floats)
             layouts, ints = describe([resolved(x) for x in tensors])
-            traces = entry.traces.get(shared := (key[: entry.signature.statics], layouts), [])
-            for trace in traces:
-                # Building the graph can add guards, for the sizes that were traced.
-                if trace.admits(ints, floats) and not (
-                    needs_graph(trace) and trace.graph and not trace.admits(ints, floats)
-                ):
-                    return Traced(call, entry, key, ints, trace)
-            trace = make_trace(call)
-            _store(entry.traces, shared, [*traces, trace][-MAX_TRACES_PER_LAYOUT:], MAX_TRACES)
-            if needs_graph(trace) and trace.graph:
-                trace.admits(ints, floats)
+            shared = key[: entry.signature.statics], layouts
+            traces = entry.traces.get(shared, [])
+            if (trace := next(filter(serves, traces), None)) is None:
+                trace = make_trace(call)
+                _store(entry.traces, shared, [*traces, trace][-MAX_TRACES_PER_LAYOUT:], MAX_TRACES)
+                serves(trace)
             return Traced(call, entry, key, ints, trace)
 
     def miss(self, fn: Any, args: Any, kwargs: Any, options: Hashable, name: str | None, schedule: Schedule) -> Any:
@@ -114,7 +118,7 @@ class Cache:
                 raise BackendError(f"the {backend.name!r} backend cannot run on {trace.device}: {reason}")
             return backend
 
-        with _LOCK:
+        with LOCK:
             traced = self.traced(fn, args, kwargs, options, lambda trace: hasattr(backend_for(trace), "lower"))
             entry, key, call, backend = traced.entry, traced.key, traced.call, backend_for(traced.trace)
             for tensor in call.tensors:
@@ -150,13 +154,15 @@ def _check_gradients(traced: Traced, backend: backends.Backend) -> None:
 def _with_results(traced: Traced, runner: backends.Runner) -> Run:
     """`runner`, from a call's leaves to the function's result."""
     trace, ints, inputs = traced.trace, traced.ints, traced.inputs()
-    results, positions = trace.results, trace.floats
+    results = trace.results
     devices = trace.output_devices if any(device != trace.device for device in trace.output_devices) else None
-    if results.is_one_tensor and inputs is None and devices is None and len(positions) == len(traced.call.floats):
-        return lambda tensors, floats: runner(tensors, floats)[0]
+    if results.is_one_tensor and inputs is None and devices is None and len(trace.floats) == len(traced.call.floats):
+        # The default keeps the trace, which owns its folds, alive for as long as its runner.
+        return lambda tensors, floats, trace=trace: runner(tensors, floats)[0]  # type: ignore[misc]
 
     def run(tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> Any:
-        outputs = runner(inputs(tensors) if inputs else tensors, [floats[i] for i in positions] if floats else floats)
+        tensors = inputs(tensors) if inputs else tensors
+        outputs = runner(tensors, [floats[i] for i in trace.floats] if floats else floats)
         if devices:
             outputs = [x.to(device) for x, device in zip(outputs, devices)]
         return results.build(outputs, results.numbers(ints, floats) if results.numbers else ())

@@ -69,7 +69,7 @@ class Jitted:
         lower = None if name == "ref" else getattr(backends.get(name), "lower", None)
         if lower is None:
             raise BackendError(f"the {name!r} backend runs PyTorch's ops and has no kernels to lower: name a GPU one")
-        traced = self._cache.traced(self.__wrapped__, args, kwargs, None, lambda trace: True)
+        traced = self._cache.traced(self.__wrapped__, args, kwargs)
         return lower(*traced.backend_arguments(), self.schedule)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -107,4 +107,4 @@ def jit(fn: Any = None, *, backend: str | None = None, schedule: Schedule | None
 def make_graph(fn: Callable[..., Any]) -> Callable[..., Graph]:
     """A function that takes `fn`'s arguments and returns its graph."""
     cache = _cache_for(fn)
-    return lambda *args, **kwargs: cache.traced(fn, args, kwargs, None, lambda trace: True).trace.graph
+    return lambda *args, **kwargs: cache.traced(fn, args, kwargs).trace.graph

@@ -11,7 +11,7 @@ import torch
 from tracekern.context import value_dependence
 from tracekern.errors import ArgumentError, UnsupportedError
 from tracekern.graph.ops import HALVES
-from tracekern.torch_internals import TorchDispatchMode, pytree
+from tracekern.torch_internals import TorchDispatchMode, pytree, set_forward_grad_enabled
 
 Leaves: TypeAlias = Sequence[torch.Tensor]
 FlatCombine: TypeAlias = Callable[[Leaves, Leaves], list[torch.Tensor]]
@@ -200,7 +200,7 @@ def _flatten_combine(combine: Any, structure: Any) -> Callable[[Leaves, Leaves],
 
 def _probe(flat: Any, dtypes: Sequence[torch.dtype], device: torch.device, slice_shape: Sequence[int]) -> list[Any]:
     """What the combine returns for one element. Its one dim makes it promote as a tensor, not as a number."""
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), set_forward_grad_enabled(False):  # each would change which ops are seen
         left, right = ([torch.ones(1, dtype=dtype, device=device) for dtype in dtypes] for _ in range(2))
         with _PointwiseOnly([*left, *right]):
             results = flat(left, right)

@@ -7,6 +7,7 @@ from torch._C import _DisableAutocast as disable_autocast
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _is_fwd_grad_enabled as is_forward_grad_enabled
 from torch._C import _len_torch_function_stack as count_function_modes
+from torch._C._autograd import _top_saved_tensors_default_hooks as current_saved_tensor_hooks
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
@@ -34,6 +35,7 @@ def constant_source(name: str) -> Source:
     from torch._dynamo.source import ConstantSource  # slow to import
 
     return ConstantSource(name)
+
 
 # The public `torch.cuda.current_stream()` takes microseconds. Builds without CUDA lack this one.
 current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)

@@ -1,6 +1,6 @@
 """Turns the graph that tracing recorded into the plain, functional one that backends get."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,13 @@ from tracekern.trace.primitives import ELEMENT, FOLD, FOLDS, OPEN_FOLD, Fold
 _aten = torch.ops.aten
 
 
+def record(function: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) -> fx.GraphModule:
+    """The module of `function(inputs)`, with a placeholder for each input."""
+    module = make_fx(lambda inputs: function(inputs))(list(inputs))
+    module.graph.set_codegen(fx.graph.CodeGen())
+    return module
+
+
 def tag_new_nodes(**meta: Any) -> None:
     """Gives `meta` to the nodes that the current trace has gained since the last call."""
     for node in reversed(get_proxy_mode().tracer.graph.nodes):  # type: ignore[union-attr]
@@ -23,6 +30,13 @@ def tag_new_nodes(**meta: Any) -> None:
 
 def placeholders(module: fx.GraphModule) -> list[fx.Node]:
     return [node for node in module.graph.nodes if node.op == "placeholder"]
+
+
+def integers(module: fx.GraphModule) -> list[Any]:
+    """The expressions of the module's sizes and other integers, which must not change between calls of a runner."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    values += [size for x in values if isinstance(x, torch.Tensor) for size in x.shape]
+    return [x.node.expr for x in values if isinstance(x, torch.SymInt | torch.SymBool)]
 
 
 def lift_constants(module: fx.GraphModule, mode: FakeTensorMode) -> list[torch.Tensor]:
@@ -40,7 +54,7 @@ def lift_constants(module: fx.GraphModule, mode: FakeTensorMode) -> list[torch.T
         with graph.inserting_before(anchor if constant.ndim else node):
             if constant.ndim:
                 new = graph.placeholder(f"constant{len(constants)}")
-                constants.append(constant)
+                constants.append(constant.clone())  # it may share memory with an array
             else:
                 options = {"dtype": constant.dtype, "device": constant.device}
                 new = graph.call_function(_aten.full.default, ([], constant.item()), options)
@@ -100,11 +114,11 @@ def functionalize(module: fx.GraphModule, mode: FakeTensorMode, device: torch.de
             return x
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
 
-    def replay(*inputs: Any) -> Any:
+    def replay(inputs: Sequence[Any]) -> Any:
         return torch.func.functionalize(_Replay(module, device).run)(*inputs)
 
     with mode, torch.no_grad():
-        return make_fx(replay)(*(moved(node.meta["val"]) for node in placeholders(module)))
+        return record(replay, [moved(node.meta["val"]) for node in placeholders(module)])
 
 
 def outline_combines(module: fx.GraphModule) -> None:

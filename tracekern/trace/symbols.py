@@ -86,8 +86,9 @@ class Symbols:
         deferred = [check.expr for checks in self.env.deferred_runtime_asserts.values() for check in checks]
         return [*(guard.expr for guard in self.env.guards), *replaced, *deferred]
 
-    def guarded_floats(self) -> set[int]:
-        guarded = set().union(*(guard.free_symbols for guard in self.guards()))
+    def guarded_floats(self, others: Sequence[Any] = ()) -> set[int]:
+        """The positions of the floats in the guards, or in the expressions `others`."""
+        guarded = set().union(*(x.free_symbols for x in (*self.guards(), *others)))
         return {position for position, symbol in self.floats.items() if symbol in guarded}
 
     def evaluator(self, expressions: Sequence[Any]) -> Callable[[Sequence[int], Sequence[float]], list[Any]]:

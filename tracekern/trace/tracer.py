@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import CellType
 from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from tracekern.context import ReadOnlyInputs, evaluating, explained, raised_at, value_dependence
@@ -17,12 +18,12 @@ from tracekern.torch_internals import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
+    current_saved_tensor_hooks,
     disable_autocast,
     disable_current_modes,
     enable_python_dispatcher,
     is_fake,
     is_forward_grad_enabled,
-    make_fx,
     pytree,
     suspend_transforms,
 )
@@ -63,7 +64,7 @@ def make_trace(call: Call) -> Trace:
                 raise
             pinned = set(range(len(call.floats)))  # something may accept only a real float
             continue
-        if not (guarded := trace.symbols.guarded_floats()):
+        if not (guarded := trace.symbols.guarded_floats(passes.integers(trace.module))):
             return trace
         pinned |= guarded
 
@@ -87,7 +88,7 @@ class _Tracer:
             floats = [symbols.new_float(i, x) for i, x in enumerate(call.floats) if i not in self.pinned]
             self.recorder = _Recorder(tensors, self.forward_mode)
             with symbols.mode:
-                module = make_fx(lambda *inputs: self._run_function(inputs))(*tensors, *floats)
+                module = passes.record(self._run_function, [*tensors, *floats])
             with disable_autocast():
                 return self._finish(module)
 
@@ -100,6 +101,8 @@ class _Tracer:
                 torch.inference_mode(False),
                 torch.set_grad_enabled(self.grad_enabled),
                 enable_python_dispatcher(),
+                # Activation checkpointing counts the tensors that are saved, and must not see the fake ones.
+                saved_tensors_hooks(torch.detach, lambda x: x) if current_saved_tensor_hooks(False) else nullcontext(),
             ):
                 yield
         except DataDependentOutputException as error:
@@ -120,7 +123,7 @@ class _Tracer:
         walk = Walk(call.signature.uses, lambda leaf: next(floats if isinstance(leaf, float) else tensors))
         fn, args, kwargs = walk.call(call.fn, call.args, call.kwargs)
         hidden = _HiddenTensors({id(x): fake for x, fake in zip(call.tensors[visible:], inputs[visible:])})
-        with evaluating(EVALUATOR), hidden, self.recorder:
+        with hidden, evaluating(EVALUATOR), self.recorder:
             result = fn(*args, **kwargs)
         self._check_nothing_stored(walk)
         self.results = Results(result, self.outputs, self.symbols)
@@ -205,7 +208,9 @@ class _Recorder(ReadOnlyInputs):
         self.mutates |= mutable
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         no_grad = self.grad_enabled and not torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-        in_custom_function = not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
+        in_custom_function = not (
+            is_forward_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled()
+        )
         if op.namespace != "aten":  # its own autograd rule is recorded with it
             no_grad = no_grad and not in_custom_function
         elif (in_custom_function and (no_grad or self.forward_mode)) or (no_grad and (mutable or self.forward_mode)):
@@ -235,6 +240,9 @@ class _HiddenTensors(TorchFunctionMode):
         if func == torch.Tensor.grad.__get__:  # type: ignore[attr-defined]
             raise TraceError("a traced tensor has no `.grad`: pass the gradient as an argument")
         kwargs = kwargs or {}
-        if any(isinstance(x, torch.Tensor) and self.fake(x) is not x for x in pytree.tree_leaves((args, kwargs))):
+        is_constant = func is torch.ops.aten.lift_fresh.default
+        if not is_constant and any(
+            isinstance(x, torch.Tensor) and self.fake(x) is not x for x in pytree.tree_leaves((args, kwargs))
+        ):
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.fake, (args, kwargs))
         return func(*args, **kwargs)

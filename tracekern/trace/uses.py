@@ -23,6 +23,7 @@ class CodeUses:
     imports: tuple[str, ...]
     accesses: tuple[tuple[str, frozenset[Hashable] | None], ...]  # a name, and the items read of it (None: any)
     strings: frozenset[str]
+    names_float: bool  # other than to call it
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -43,13 +44,14 @@ def _items_read(following: list[dis.Instruction]) -> frozenset[Hashable] | None:
 
 @lru_cache(maxsize=4096)
 def code_uses(code: CodeType) -> CodeUses:
-    names, imports, accesses, strings = [], [], [], set()
+    names, imports, accesses, strings, names_float = [], [], [], set(), False
     for block in _nested(code):
         instructions = [x for x in dis.get_instructions(block) if x.opname != "EXTENDED_ARG"]
         strings |= {x for x in block.co_consts if isinstance(x, str) and x.isidentifier()}
         for position, instruction in enumerate(instructions):
             if instruction.opname in (*_GLOBAL_LOADS, "STORE_GLOBAL"):
                 names.append(instruction.argval)
+                names_float |= instruction.argval == "float" and "NULL" not in instruction.argrepr
             if instruction.opname == "IMPORT_NAME":
                 imports.append(instruction.argval)
             if instruction.opname in _NAMED_ACCESSES:
@@ -58,7 +60,7 @@ def code_uses(code: CodeType) -> CodeUses:
                 accesses.append((instruction.argval, None))
             if instruction.opname == "MATCH_CLASS":  # it tests types, and reads attributes by position
                 accesses += [("isinstance", None), ("getattr", None)]
-    return CodeUses(tuple(dict.fromkeys(names)), tuple(imports), tuple(accesses), frozenset(strings))
+    return CodeUses(tuple(dict.fromkeys(names)), tuple(imports), tuple(accesses), frozenset(strings), names_float)
 
 
 @dataclass
@@ -67,13 +69,13 @@ class Uses:
 
     codes: set[CodeType] = field(default_factory=set)
     items: dict[str, frozenset[Hashable] | None] = field(default_factory=dict)
-    globals: set[str] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)
+    names_float: bool = False
 
     def add(self, code: CodeType) -> None:
         self.codes.add(code)
         uses = code_uses(code)
-        self.globals.update(uses.globals)
+        self.names_float |= uses.names_float
         self.strings |= uses.strings
         for name, items in uses.accesses:
             known = self.items.get(name, frozenset())
@@ -90,4 +92,4 @@ class Uses:
     def tests_for_floats(self) -> bool:
         """A symbolic float is not a `float`, so code that asks would take the wrong branch."""
         asks = any(name in self.items for name in ("isinstance", "type", "isscalar", "__class__"))
-        return asks and ("float" in self.globals or any(name in self.items for name in ("Real", "Number", "isscalar")))
+        return asks and (self.names_float or any(name in self.items for name in ("Real", "Number", "isscalar")))

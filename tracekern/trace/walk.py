@@ -11,14 +11,16 @@ import copy
 import enum
 import sys
 import weakref
+from array import array
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, MappingView, Sequence
 from functools import cache, partial
 from pathlib import Path
 from types import (
     BuiltinMethodType,
     CellType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -51,9 +53,15 @@ def _is_users(filename: str | None) -> bool:
 
 def _is_users_module(name: str) -> bool:
     module = sys.modules.get(name)
-    if name.partition(".")[0] in ("torch", *sys.stdlib_module_names) and not hasattr(module, "__file__"):
+    package = name.partition(".")[0]
+    if package == "torch" or (package in sys.stdlib_module_names and not hasattr(module, "__file__")):
         return False
     return _is_users(getattr(module, "__file__", None) or "<prompt>")
+
+
+def _is_users_class(kind: type) -> bool:
+    made_by_exec = kind.__module__ == "builtins" and _is_written_in_python(kind)
+    return made_by_exec or _is_users_module(kind.__module__)
 
 
 def _plain_numbers(values: Sequence[Any]) -> Hashable:
@@ -165,8 +173,12 @@ class Walk:
             self._fields(value, name, ("__func__",), False)
         elif isinstance(value, slice):
             self._fields(value, name, ("start", "stop", "step"), False)
-        elif isinstance(value, set | deque):
+        elif isinstance(value, set | deque | MappingView | bytearray | array):
             self._visit(list(value), f"list({name})", False)
+        elif isinstance(value, MappingProxyType):
+            self._visit(dict(value), f"dict({name})", False)
+        elif isinstance(value, weakref.ref):
+            self._visit(value(), f"{name}()", False)
         elif type(value) in (tuple, list, dict):
             return self._container(value, name, copyable, items)
         else:
@@ -224,7 +236,7 @@ class Walk:
         users = _is_users(code.co_filename)  # of a library's function, only the closure can hold what is the user's
         cells = list(function.__closure__ or ())
         for position, (variable, cell) in enumerate(zip(code.co_freevars, cells)):
-            if cell != CellType():
+            if variable != "__class__" and _is_filled(cell):
                 items = self.uses.items.get(variable) if users else None
                 new = self._visit(cell.cell_contents, f"{name}.__closure__[{position}].cell_contents", copyable, items)
                 if new is not cell.cell_contents:
@@ -273,7 +285,7 @@ class Walk:
 
     def _class(self, kind: type, constructed: bool) -> None:
         for base in kind.__mro__:
-            if (base, constructed) in self._seen or not _is_users_module(base.__module__):
+            if (base, constructed) in self._seen or not _is_users_class(base):
                 continue
             self._seen[base, constructed] = "", base
             keys = []
@@ -294,7 +306,7 @@ class Walk:
             if getattr(value, "__dict__", value) is not value:
                 self._attributes(value, name, False)
             return self._container(value, name, copyable)
-        if kind.__eq__ is not object.__eq__ and kind.__hash__ is not None and not _is_users_module(kind.__module__):
+        if kind.__eq__ is not object.__eq__ and kind.__hash__ is not None and not _is_users_class(kind):
             self.statics.append(name)  # such as a Fraction or a Path
             return value
         for base in kind.__mro__:
@@ -306,8 +318,6 @@ class Walk:
         transparent = transparent and not _is_operator(value)
         if not transparent:
             self._require_same(value, name, weakly=True)
-        if isinstance(value, Mapping) and not transparent:
-            self._visit(dict(value), f"dict({name})", False)
         if not hasattr(value, "__dict__") or _is_operator(value):
             return value
         copyable = copyable and transparent and not any(vars(base).get("__slots__") for base in kind.__mro__)
@@ -346,6 +356,10 @@ def _is_written_in_python(kind: type) -> bool:
     """A class written in C has a constructor of its own, or cannot be changed."""
     immutable = kind.__flags__ & (1 << 8)
     return kind is Generic or not (immutable or isinstance(vars(kind).get("__new__"), BuiltinMethodType))
+
+
+def _is_filled(cell: CellType) -> bool:
+    return cell > CellType()  # type: ignore[operator]  # an empty cell sorts first
 
 
 def _is_operator(value: Any) -> bool:
