@@ -87,6 +87,11 @@ def test_what_cannot_be_traced(text, fn):
     raises_at(fn, tk.TraceError, text, lambda: tk.jit(fn)(torch.ones(3, 4)))
 
 
+def test_a_scan_under_a_transform_inside_jit():
+    with pytest.raises(tk.UnsupportedError, match="from outside"):
+        tk.jit(torch.vmap(lambda row: tk.cumsum(row, 0)))(X)
+
+
 def test_a_direct_call_names_its_own_line():
     call = lambda: tk.cumsum(X, 5)  # noqa: E731
     raises_at(call, tk.ArgumentError, r"tk\.cumsum\(X, 5\)", call)

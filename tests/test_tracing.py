@@ -319,6 +319,7 @@ def test_wrapped_recursive_and_partial_functions():
         agree(functools.partial(power, count=2), X)
         agree(functools.partial(torch.mul, other=gain), X)
         agree(torch.no_grad()(power), X, 1)
+        assert_close(tk.jit(torch.compile(power))(X, 1), X * gain)
         agree(torch.vmap(lambda x: x * gain), X)  # noqa: B023
         agree(X.clone().mul_(gain).add, X)
 
@@ -328,6 +329,14 @@ def test_functions_made_by_exec():
     exec("class Scale:\n def of(self, x): return x * gain\nscale = Scale()\ndef fn(x): return scale.of(x)", scope)
     for scope["gain"] in (2.0, 3.0):
         agree(scope["fn"], X)
+
+
+def test_globals_with_computed_names():
+    settings = types.ModuleType("settings")
+    exec("def fn(x, name): return x * globals()[name]", vars(settings))
+    for settings.gain in (2.0, 3.0):
+        agree(settings.fn, X, "gain")
+        agree(lambda x, name: x * getattr(settings, name), X, "gain")
 
 
 def test_names_never_become_code():

@@ -14,7 +14,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tracekern.errors import ArgumentError, BadIndexError, TraceError, TracekernError, is_user_file
-from tracekern.torch_internals import TorchDispatchMode, get_unwrapped, is_functorch_wrapped_tensor, pytree
+from tracekern.torch_internals import (
+    TorchDispatchMode,
+    allow_compiled_functions_in_fx,
+    get_unwrapped,
+    is_functorch_wrapped_tensor,
+    pytree,
+)
 
 if TYPE_CHECKING:
     from tracekern.operands import Operands
@@ -29,6 +35,7 @@ class Evaluator:
 
 
 ACTIVE: ContextVar[Evaluator | None] = ContextVar("evaluator", default=None)
+_FAULTS = (RuntimeError, LookupError, TypeError, ValueError, ArithmeticError, AttributeError, NameError, AssertionError)
 LOCK = threading.RLock()  # tracing and torch.compile's stance use state that all threads share
 
 
@@ -37,7 +44,7 @@ def evaluating(evaluator: Evaluator) -> Iterator[None]:
     token = ACTIVE.set(evaluator)
     try:
         # torch's own scan hides its operator inside torch.compile, which must step aside.
-        with LOCK, torch.compiler.set_stance("force_eager"), _TorchScans():
+        with LOCK, torch.compiler.set_stance("force_eager"), allow_compiled_functions_in_fx(), _TorchScans():
             yield
     finally:
         ACTIVE.reset(token)
@@ -99,8 +106,8 @@ def raised_at(error: BaseException) -> str | None:
 
 
 def explained(error: Exception, location: str | None = None) -> Exception:
-    """Our error for one that PyTorch or the user's code raised."""
-    if isinstance(error, TracekernError | torch.OutOfMemoryError):
+    """Our error for a fault in PyTorch or the user's code. Other exceptions are signals that a caller awaits."""
+    if isinstance(error, TracekernError | torch.OutOfMemoryError) or not isinstance(error, _FAULTS):
         return error
     message, location = f"{type(error).__name__}: {error}", location or raised_at(error)
     if "Dimension out of range" in message or "device" in message:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, overload
 
 from tracekern import backends
@@ -18,7 +18,7 @@ _active = ACTIVE.get
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared_cache(code: Hashable) -> Cache:
+def _shared_cache(code: Any) -> Cache:
     return Cache()
 
 
@@ -26,7 +26,7 @@ def _cache_for(fn: Any) -> Cache:
     """Shared by all functions with one body, so that jitting a fresh lambda on every call compiles once."""
     if not callable(fn):
         raise ArgumentError(f"expected a function, not a {type(fn).__name__}; options go by keyword")
-    return _shared_cache(getattr(fn, "__code__", type(fn)))
+    return _shared_cache(getattr(fn, "__code__", None) or fn.__class__)
 
 
 class Jitted:

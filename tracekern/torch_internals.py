@@ -1,6 +1,8 @@
 """The private parts of torch that tracekern uses. They are imported here and nowhere else."""
 
 # ruff: noqa: F401
+from contextlib import AbstractContextManager
+
 import torch
 from torch._C import _are_functorch_transforms_active as are_transforms_active
 from torch._C import _DisableAutocast as disable_autocast
@@ -39,3 +41,9 @@ def constant_source(name: str) -> Source:
 
 # The public `torch.cuda.current_stream()` takes microseconds. Builds without CUDA lack this one.
 current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+
+
+def allow_compiled_functions_in_fx() -> AbstractContextManager[None]:
+    from torch._dynamo import config  # slow to import
+
+    return config.patch(error_on_nested_fx_trace=False)

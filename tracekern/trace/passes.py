@@ -41,7 +41,8 @@ def integers(module: fx.GraphModule) -> list[Any]:
 
 def lift_constants(module: fx.GraphModule, mode: FakeTensorMode) -> list[torch.Tensor]:
     """Makes inputs, after the other tensors, of the tensors that the function wrote out. A number stays a number."""
-    graph, constants = module.graph, []
+    graph = module.graph
+    constants: list[torch.Tensor] = []
     inputs = [node for node in placeholders(module) if isinstance(node.meta["val"], torch.Tensor)]
     anchor = next(node for node in graph.nodes if node not in inputs)
     for node in graph.find_nodes(op="get_attr"):
@@ -56,7 +57,7 @@ def lift_constants(module: fx.GraphModule, mode: FakeTensorMode) -> list[torch.T
                 new = graph.placeholder(f"constant{len(constants)}")
                 constants.append(constant.clone())  # it may share memory with an array
             else:
-                options = {"dtype": constant.dtype, "device": constant.device}
+                options: dict[str, Any] = {"dtype": constant.dtype, "device": constant.device}
                 new = graph.call_function(_aten.full.default, ([], constant.item()), options)
         with mode:
             fake = torch.empty_strided(constant.shape, constant.stride(), dtype=constant.dtype, device=constant.device)

@@ -5,11 +5,15 @@ from functools import partial
 import torch
 
 from tracekern.context import Evaluator
+from tracekern.errors import UnsupportedError
 from tracekern.operands import FlatCombine, Leaves, Operands
+from tracekern.torch_internals import are_transforms_active
 from tracekern.trace.primitives import ELEMENT, OPEN_FOLD
 
 
 def _fold(operands: Operands, combine: FlatCombine, leaves: Leaves, *flags: bool) -> Leaves:
+    if are_transforms_active():
+        raise UnsupportedError("inside `jit`, a scan cannot be under a torch.func transform: transform it from outside")
     left, right = ([ELEMENT(x) for x in leaves] for _ in range(2))
     combined = combine([x.clone() for x in left], [x.clone() for x in right])  # a combine may work in place
     return OPEN_FOLD(list(leaves), left + right, combined, operands.name, operands.identity, operands.dim, *flags)

@@ -237,7 +237,7 @@ class _HiddenTensors(TorchFunctionMode):
         )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.grad.__get__:  # type: ignore[attr-defined]
+        if func == torch.Tensor.grad.__get__:  # type: ignore[union-attr]
             raise TraceError("a traced tensor has no `.grad`: pass the gradient as an argument")
         kwargs = kwargs or {}
         is_constant = func is torch.ops.aten.lift_fresh.default

@@ -15,7 +15,6 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, MappingView, Sequence
 from functools import cache, partial
-from pathlib import Path
 from types import (
     BuiltinMethodType,
     CellType,
@@ -40,7 +39,7 @@ MAX_VALUES = 100_000
 _MAX_RUN_TIME_ITEMS = 32  # a longer list of numbers is one static value
 _SCALARS = frozenset((bool, int, float, str, type(None)))
 _VALUES = (int, str, bytes, range, frozenset, torch.Size, torch.dtype, torch.device, type(None), enum.Enum)
-_LIBRARIES = tuple(str(Path(module.__file__).parent) for module in (np, sympy))
+_LIBRARIES = tuple(f"{module.__path__[0]}/" for module in (np, sympy))
 _MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", "_forward_hooks", "_forward_pre_hooks"}
 _NEVER_CALLED = ("__init__", "__repr__", "__post_init__", "__init_subclass__", "__setstate__", "__annotate_func__")
@@ -174,7 +173,7 @@ class Walk:
         elif isinstance(value, slice):
             self._fields(value, name, ("start", "stop", "step"), False)
         elif isinstance(value, set | deque | MappingView | bytearray | array):
-            self._visit(list(value), f"list({name})", False)
+            self._visit(list(value), f"list({name})", False)  # type: ignore[arg-type]
         elif isinstance(value, MappingProxyType):
             self._visit(dict(value), f"dict({name})", False)
         elif isinstance(value, weakref.ref):
@@ -269,14 +268,26 @@ class Walk:
         table = self._bind(f"{name}.__globals__")
         for builtin in (key for key in uses.globals if key not in scope):
             self._require(f"{self._constant(builtin)} not in {table}")
-        return self._entries(scope, table, [key for key in uses.globals if key in scope], copyable, named=True)
+        keys = [key for key in uses.globals if key in scope]
+        if computed := "globals" in uses.globals or "eval" in uses.globals:
+            keys += [key for key in self._members(scope, everything=True) if key not in keys]
+        return self._entries(scope, table, keys, copyable, named=not computed)
+
+    def _members(self, scope: dict[str, Any], everything: bool) -> list[str]:
+        """The names in a module that code may read. `everything` stops at other modules, or it would never end."""
+        return [
+            key
+            for key, value in scope.items()
+            if not key.startswith("__")
+            and (self.uses.mentions(key) or (everything and not isinstance(value, ModuleType)))
+        ]
 
     def _namespace(self, value: ModuleType | type, name: str, copyable: bool) -> Any:
         if isinstance(value, type):
             self._class(value, constructed=True)
         elif _is_users_module(value.__name__):
-            keys = [key for key in vars(value) if self.uses.mentions(key) and not key.startswith("__")]
-            if changed := self._entries(vars(value), f"{name}.__dict__", keys, copyable, named=True):
+            keys = self._members(vars(value), everything=self.uses.reflects)
+            if changed := self._entries(vars(value), f"{name}.__dict__", keys, copyable, not self.uses.reflects):
                 duplicate = ModuleType(value.__name__)
                 vars(duplicate).update(vars(value) | changed)
                 self._watched(vars(duplicate))
@@ -320,7 +331,8 @@ class Walk:
             self._require_same(value, name, weakly=True)
         if not hasattr(value, "__dict__") or _is_operator(value):
             return value
-        copyable = copyable and transparent and not any(vars(base).get("__slots__") for base in kind.__mro__)
+        has_more = any(vars(base).get("__slots__") or "__del__" in vars(base) for base in kind.__mro__)
+        copyable = copyable and transparent and not has_more
         if not (changed := self._attributes(value, name, copyable)):
             return value
         duplicate = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
