@@ -13,13 +13,13 @@
 | `leaf`     | a fold   |                    | which of its results |
 | `store`    | value    | offset, conditions | the buffer |
 
-and the pointwise ops of the graph.
+and the pointwise ops of the graph, with `fast_exp2` and `fast_div`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -148,10 +148,17 @@ class Kernel:
     def writes(self) -> list[Buffer]:
         return [store.detail for store in self.stores]
 
-    def substitute(self, axes: Mapping[Axis, Index], refold: Callable[[Fold], Fold] = replace) -> Kernel:
+    def rewrite(
+        self,
+        axes: Mapping[Axis, Index] | None = None,
+        fold: Callable[[Fold], Fold] = lambda fold: fold,
+        node: Callable[[Nodes, Node, Node], Node] = lambda nodes, old, new: new,
+    ) -> Kernel:
+        """A copy with indices in place of `axes`, and with each fold and each copied node passed through a hook."""
         nodes, new = Nodes(), dict[Node, Node]()
-        for node in self.nodes:
-            indices = [index.substitute(axes, new.__getitem__) for index in node.indices]
-            detail = refold(node.detail) if node.is_fold else node.detail
-            new[node] = nodes.make(node.op, node.dtype, [new[each] for each in node.operands], indices, detail)
+        for old in self.nodes:
+            operands = [new[operand] for operand in old.operands]
+            indices = [index.substitute(axes or {}, new.__getitem__) for index in old.indices]
+            detail = fold(old.detail) if old.is_fold else old.detail
+            new[old] = node(nodes, old, nodes.make(old.op, old.dtype, operands, indices, detail))
         return Kernel(tuple(new[store] for store in self.stores))

@@ -11,6 +11,7 @@ from itertools import count
 import sympy
 
 from tracekern.facts import Facts, product
+from tracekern.fuse.approximate import approximate
 from tracekern.fuse.axes import Axes
 from tracekern.fuse.index import Axis, Index, row_major
 from tracekern.fuse.kernel import Buffer, Kernel, Node
@@ -121,7 +122,7 @@ class _Partitioner:
         for call in calls:
             steps[self.stages[call.eqn.outputs[0]]].append(call)
         for stage, group in stores.items():
-            steps[stage] += [simplify(kernel, self.facts) for kernel in self._kernels(group)]
+            steps[stage] += [approximate(simplify(kernel, self.facts)) for kernel in self._kernels(group)]
         ordered = _without_dead_stores([step for stage in sorted(steps) for step in steps[stage]], outputs)
         return Partition(tuple(self.given.values()), ordered, tuple(outputs), self.reasons)
 

@@ -18,7 +18,7 @@ def _turn_scans_forward(kernel: Kernel) -> Kernel:
     backward = {scan.axis for scan in scans if scan.reverse} - {scan.axis for scan in scans if not scan.reverse}
     if not backward:
         return kernel
-    return kernel.substitute(
+    return kernel.rewrite(
         {axis: Index.of(axis).mirrored(axis.size) for axis in backward},
         lambda fold: replace(fold, reverse=fold.reverse != (fold.axis in backward)),
     )
@@ -30,5 +30,5 @@ def _merge_axes(kernel: Kernel, facts: Facts) -> Kernel:
     for outer, inner in permutations((axis for axis in kernel.axes if axis not in kernel.fold_axes), 2):
         if all(facts.equal(index.step(outer), index.step(inner) * inner.size) for index in indices):
             merged = Axis(outer.size * inner.size, inner.number)
-            return _merge_axes(kernel.substitute({outer: Index(), inner: Index.of(merged)}), facts)
+            return _merge_axes(kernel.rewrite({outer: Index(), inner: Index.of(merged)}), facts)
     return kernel

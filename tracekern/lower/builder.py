@@ -74,7 +74,8 @@ class Builder:
 
     def pointer(self, buffer: Buffer) -> Pointer:
         if buffer not in self.pointers:
-            dtype = torch.int8 if buffer.dtype == torch.bool else buffer.dtype
+            # CuTe's pointers forget that they are unsigned, so every byte is an int8 in memory.
+            dtype = torch.int8 if buffer.dtype.itemsize == 1 else buffer.dtype
             self.pointers[buffer] = Pointer(buffer, Value(dtype, name=f"{buffer.name}_ptr"), dtype.itemsize)
         return self.pointers[buffer]
 

@@ -28,7 +28,7 @@ def _slope(index: Index, axis: Axis, width: int, facts: Facts) -> int | None:
             still.append(step)
     if not moving:
         return 0
-    is_aligned = all(facts.divides(width, each) for each in (*still, index.offset + (moving[0] < 0)))
+    is_aligned = all(facts.divides(width, each) for each in (*still, index.offset + int(moving[0] < 0)))
     return moving[0] if len(moving) == 1 and is_aligned else None
 
 

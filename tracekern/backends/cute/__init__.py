@@ -34,8 +34,7 @@ class CuteBackend(KernelBackend):
             for each in program.pointers
         ]
         scalars = [getattr(cutlass, type_name(each.value.dtype))(0) for each in program.scalars]
-        # Products and sums fuse only where the program says `fma`.
-        options += ("--enable-tvm-ffi", f"--gpu-arch sm_{capability}", "--ptxas-options '--fmad=false'")
+        options += ("--enable-tvm-ffi", f"--gpu-arch sm_{capability}")
         options += ("--enable-assertions",) * any(let.op == "check" for let in lets(program.body))
         arguments = (cutlass.Int32(0), make_fake_stream(), *pointers, *scalars)
         return cute.compile(load_module(launch.source).launch, *arguments, options=" ".join(options))

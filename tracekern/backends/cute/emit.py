@@ -94,6 +94,8 @@ class CuteWriter(Writer):
         match let.op:
             case "cast" | "bitcast":
                 return f"ops.{let.op}({{0}}, {self._type(let.results[0].dtype)})"
+            case "mul" if let.results[0].dtype.is_floating_point:  # a plain product would fuse with a later sum
+                return "ops.mul({0}, {1})"
             case "arange":
                 return f"ops.arange({self._dims[attributes['dim']]})"
             case "broadcast":

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from cutlass import Boolean, Int32, Numeric, cute
+from cutlass import Boolean, Float32, Int32, Numeric, cute
 from cutlass._mlir.dialects import arith
 from cutlass.cute.testing import assert_
 
@@ -40,13 +40,18 @@ def _absolute(x: Scalar) -> Scalar:
     return cute.math.abs(x) if type(x).is_float or x.signed else x
 
 
+def _extreme(float32: Callable[..., Scalar], general: Callable[..., Scalar]) -> Callable[..., Any]:
+    """A NaN wins. Float32 has one instruction for that, where the general form takes four."""
+    return _typed(lambda x, y: float32(x, y, nan=True) if isinstance(x, Float32) else type(x)(general(x, y, True)))
+
+
 _RENAMED = {"round": "roundeven", "fmod": "rem"}
 globals().update({name: _typed(getattr(cute.math, _RENAMED.get(name, name))) for name in MATH_UNARY + MATH_BINARY})
 abs = elementwise(_absolute)
 where = _typed(select)
 quot, rem = _integer(arith.divsi, arith.divui), _integer(arith.remsi, arith.remui)
-maximum = _typed(partial(cute.math.max, propagate_nan=True))
-minimum = _typed(partial(cute.math.min, propagate_nan=True))
+maximum, minimum = _extreme(cute.arch.fmax, cute.math.max), _extreme(cute.arch.fmin, cute.math.min)
+mul = _typed(partial(cute.math.mul, rounding=cute.math.RoundingMode.NEAREST_EVEN))
 fma = _typed(cute.math.fma)
 fast_exp2 = _typed(partial(cute.math.exp2, approx=True, ftz=True))
 fast_div = _typed(partial(cute.math.div, full=True))

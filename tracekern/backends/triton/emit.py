@@ -27,7 +27,7 @@ OPS = {
     "round": "libdevice.rint({0})",
     "sqrt": "libdevice.sqrt_rn({0})",
     "fma": "tl.fma({0}, {1}, {2})",
-    "fast_exp2": "tl.exp2({0})",
+    "fast_exp2": "tiles.fast_exp2({0})",
     "fast_div": "{0} / {1}",
     "block": "tl.program_id(0)",
     "barrier": "tl.debug_barrier()",
@@ -130,6 +130,8 @@ class TritonWriter(Writer):
                 return _cast(let.operands[0].dtype, let.results[0].dtype)
             case "bitcast":
                 return f"{{0}}.to(tl.{dtype_name(let.results[0].dtype)}, bitcast=True)"
+            case "not" if dtype == torch.uint8:  # the interpreter's `~` overflows
+                return "{0} ^ 255"
             case "arange":
                 return self._positions(attributes["dim"])
             case "broadcast":

@@ -63,7 +63,8 @@ def _load(source: str, **replacements: Any) -> ModuleType:
 
 @cache
 def _tiles() -> ModuleType:
-    return _load(inspect.getsource(tiles), to_bfloat16=_to_bfloat16, from_bfloat16=_from_bfloat16, check=_check)
+    casts = {"to_bfloat16": _to_bfloat16, "from_bfloat16": _from_bfloat16}
+    return _load(inspect.getsource(tiles), check=_check, fast_exp2=_LIBDEVICE.exp2, **casts)
 
 
 def interpreted(launch: Launch) -> Launcher:
