@@ -27,7 +27,7 @@ kernels. Every other op runs in PyTorch between kernels, and `print(fn.lower(...
 
 ## Ops that fuse
 
-These are ATen's names. An op that PyTorch builds from them, such as `reshape`, `softmax` or `einsum`'s transposes,
+These are ATen's names. An op that PyTorch builds from them, such as `reshape`, `softmax` or `isfinite`,
 fuses too. `print(tk.make_graph(fn)(*args))` shows what a function became.
 
 | kind | ops |
@@ -43,7 +43,8 @@ rounds its result once.
 - Everything that is not listed above, such as matrix products, convolutions, sorts and scatters.
 - Any op on another dtype, such as a complex one.
 - `index_put`, other than `x[mask] = number`.
-- An integer `pow` with a tensor as its exponent, unless the base is 2, and an integer `linspace`.
+- An integer `pow` with a tensor as its exponent, unless the base is 2.
+- `linspace` in dtypes other than float32 and float64.
 - `view(dtype)` between dtypes of different widths, or to or from bool.
 
 ## Ops that are refused

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from tracekern.graph.ops import FLOATS
 from tracekern.translate.rules import Site, rule
 from tracekern.translate.sizes import Int
 from tracekern.translate.value import Value, widened
@@ -38,10 +39,10 @@ def _arange(site: Site, *bounds: Any, **options: Any) -> Value:
 
 @rule("linspace.default")
 def _linspace(site: Site, start: Any, end: Any, steps: Int, **options: Any) -> Value:
-    if not site.dtype.is_floating_point:
-        return NotImplemented  # devices differ in how they truncate
-    builder, dtype = site.builder, widened(site.dtype)
-    start, end = (builder.full((), x, site.dtype).widen() for x in (start, end))
+    builder, dtype = site.builder, site.dtype
+    if dtype not in FLOATS:
+        return NotImplemented  # PyTorch rounds the steps of these, in a way of its own on each device
+    start, end = (builder.full((), x, dtype) for x in (start, end))
     if steps == 1:
         return start
     # Each half counts from its own end, so that both ends are exact.
