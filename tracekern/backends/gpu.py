@@ -44,6 +44,7 @@ class KernelBackend(ABC):
     def __init__(self) -> None:
         self._programs: WeakKeyDictionary[Graph, list[tuple[object, Facts, Lowered]]] = WeakKeyDictionary()
         self._launchers: dict[tuple[str, torch.device], Launcher] = {}
+        self.binaries: list[object] = []  # a toolchain unloads a kernel that nothing refers to
 
     @abstractmethod
     def why_not(self, device: torch.device) -> str | None: ...

@@ -12,9 +12,16 @@ Besides the pointwise ops of `ops.py`, whose operands are literals or have the r
 | `gather`    | x, indices     | dims   | x's dim i follows the result's dims[i], or the next index where that is None |
 | `scan`      | leaves         | combine, dim, reverse, exclusive | an exclusive scan's first position is undefined |
 | `reduce`    | leaves         | combine, dim | drops `dim`, which is never empty |
+| `scatter`   | base, values, mask, indices | dims, mode, message | base, updated with values where mask holds |
+| `loop`      | carries, others | body, count | the carries after `carries = body(step, *carries, *others)` |
 | `call`      | tensors        | function, label | `function(*tensors, evaluate=...)` runs in PyTorch and returns a list |
 
-A gather's indices are int64, have the result's shape, and are asserted to lie in [0, size).
+A gather's indices are int64, have the result's shape, and are asserted to lie in [0, size). With `checked=False`
+they are not, and the result is undefined where one is out of range.
+A scatter's values, mask and indices share a shape, which its dims and indices map into base as a gather's do. Where
+the mask holds, an index out of range fails with `message`. Its mode is "set" (no two positions may meet), "add"
+(32 and 64 bits) or "max" (int32 and int64).
+A loop's body is a `Graph` without calls or scatters. Its step is an int64 scalar that counts from 0.
 A call's `evaluate` turns a symbolic size or run-time float into its value.
 """
 

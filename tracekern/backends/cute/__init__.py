@@ -47,7 +47,10 @@ class CuteBackend(KernelBackend):
     def load(self, launch: Launch, device: torch.device) -> Launcher:
         major, minor = torch.cuda.get_device_capability(device)
         with torch.cuda.device(device):
-            return self._compile(launch, 10 * major + minor)
+            compiled = self._compile(launch, 10 * major + minor)
+        self.binaries.append(compiled)
+        # The DSL's own call converts each pointer in Python. The function beneath it takes plain addresses.
+        return compiled.__tvm_ffi_object__()
 
 
 BACKEND = CuteBackend()

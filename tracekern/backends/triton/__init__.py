@@ -47,7 +47,7 @@ class TritonBackend(KernelBackend):
         def launcher(blocks: int, stream: int, *arguments: float) -> None:
             run(blocks, 1, 1, stream, function, metadata, None, None, None, *arguments)
 
-        launcher.kernel = kernel  # type: ignore[attr-defined]  # a collected kernel unloads its binary
+        self.binaries.append(kernel)
         return launcher
 
 
