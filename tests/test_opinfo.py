@@ -62,7 +62,7 @@ def written(write):
     return function
 
 
-# Ops that no entry reaches, as functions of a (3, 4) tensor.
+# Ops that no entry is sure to reach, as functions of a (3, 4) tensor.
 EXPLICIT = {
     "copy": written(lambda x: x[1].copy_(x[0])),
     "zero": written(lambda x: x[:, ::2].zero_()),
@@ -70,6 +70,12 @@ EXPLICIT = {
     "constant": lambda x: x + torch.tensor([1, 0, 2, 3], device=x.device),
     "windows": lambda x: (x.t().as_strided([2, 3], [1, 4]), aten.as_strided_copy((x + 1)[1:], [2, 2], [3, 1], 5)),
     "aliases": lambda x: (aten.alias(x), x.detach(), torch.ops.prims.convert_element_type(x, torch.float64)),
+    "edge_pads": lambda x: [
+        torch.nn.functional.pad(x.float().view(1, 3, 2, 2), [1, 0] * rank, mode)
+        for rank in (2, 3)
+        for mode in ("reflect", "replicate")
+    ],
+    "user_combine": lambda x: tk.associative_scan(lambda left, right: torch.where(right > 0, right, left), x, 1),
     "shift_operators": lambda x: (x.long() << 2, x.long() >> 1),
     "view_copies": lambda x: (aten.select_copy(x, 0, 1), aten.slice_copy(x, 1, 1, 3), aten.split_copy(x, 2)),
     "unsafe_views": lambda x: (aten._unsafe_view(x, [4, 3]), aten.unsafe_split_with_sizes(x, [1, 2])),
