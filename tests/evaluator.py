@@ -79,6 +79,21 @@ def _gather(shape, x, *indices, dims):
     return x[tuple(indices)].expand(shape)
 
 
+def _scatter(shape, base, values, mask, *indices, dims, mode, message):
+    try:
+        places = torch.arange(base.numel()).reshape(shape)
+        remaining = iter(indices)
+        indices = [next(remaining) if dim is None else _positions(mask.shape, dim) for dim in dims]
+        indices = [index.expand(mask.shape)[mask] for index in indices]
+        places = _gather(values[mask].shape, places, *indices, dims=[None] * len(dims))
+    except IndexError:
+        raise tk.BadIndexError(message) from None
+    if mode == "set":
+        assert len(places.unique()) == len(places), "two positions meet"
+        return base.flatten().scatter(0, places, values[mask]).reshape(shape)
+    return base.flatten().scatter_reduce(0, places, values[mask], {"add": "sum", "max": "amax"}[mode]).reshape(shape)
+
+
 def _slice(shape, x, dim, start, step):
     return x.index_select(dim, start + step * torch.arange(shape[dim]))
 
@@ -111,6 +126,7 @@ _MOVES = {
     "iota": lambda shape: torch.arange(*shape),
     "broadcast": _gather,
     "gather": _gather,
+    "scatter": _scatter,
     "reshape": lambda shape, x: x.reshape(shape),
     "slice": _slice,
     "concat": lambda shape, *pieces, dim: torch.cat(pieces, dim),

@@ -8,7 +8,9 @@ import torch
 
 from tracekern.errors import TracekernError
 from tracekern.graph.core import Atom, Combine, Eqn, Graph, Literal, Var
-from tracekern.graph.ops import DTYPES, HALVES, OPS
+from tracekern.graph.ops import DTYPES, FLOATS, HALVES, OPS
+
+_SCATTER_DTYPES = {"set": DTYPES, "add": (torch.int32, torch.int64, *FLOATS), "max": (torch.int32, torch.int64)}
 
 
 class InvalidGraphError(TracekernError):
@@ -56,8 +58,21 @@ def _iota(eqn: Eqn) -> None:
 
 
 def _follows(eqn: Eqn) -> None:
-    """For a broadcast or gather: each of the source's dims that follows one of the result's has its size."""
-    source, (result,), dims = eqn.inputs[0], eqn.outputs, eqn.params["dims"]
+    (result,) = eqn.outputs
+    _maps(eqn.inputs[0], result, _variables(eqn.inputs[1:]), eqn.params["dims"])
+
+
+def _scatter(eqn: Eqn) -> None:
+    (base, values, mask, *indices), (result,) = _variables(eqn.inputs), eqn.outputs
+    _maps(base, values, indices, eqn.params["dims"])
+    _require(result.dtype == base.dtype and _same(result.shape, base.shape), "the result is like the base")
+    _require(mask.dtype == torch.bool and _same(mask.shape, values.shape), "the mask fits the values")
+    _require(base.dtype in _SCATTER_DTYPES.get(eqn.params["mode"], ()), "the mode takes the dtype")
+    _require(eqn.params["message"], "there is a message")
+
+
+def _maps(source: Atom, result: Var, indices: Sequence[Var], dims: Sequence[int | None]) -> None:
+    """Each of the source's dims has an index, or follows one of the result's and has its size."""
     shape = source.shape if isinstance(source, Var) else ()
     followed = [dim for dim in dims if dim is not None]
     _require(source.dtype == result.dtype, "the dtype is kept")
@@ -65,7 +80,6 @@ def _follows(eqn: Eqn) -> None:
     _require(set(followed) <= set(range(len(result.shape))), "dims are in range")
     sizes = [size for size, dim in zip(shape, dims) if dim is not None]
     _require(_same(sizes, [result.shape[dim] for dim in followed]), "sizes are kept")
-    indices = _variables(eqn.inputs[1:])
     _require(len(indices) == dims.count(None), "each indexed dim has one index")
     _require(all(x.dtype == torch.int64 and _same(x.shape, result.shape) for x in indices), "indices fit the result")
 
@@ -117,6 +131,7 @@ _CHECKS: dict[str, Callable[[Eqn], None]] = {
     **dict.fromkeys(("scan", "reduce"), _fold),
     "iota": _iota,
     "reshape": _reshape,
+    "scatter": _scatter,
     "call": _call,
 }
 

@@ -140,6 +140,27 @@ class Builder:
         indices = [index.to(torch.int64).expand(shape).stored() for index in indices]
         return self.emit("gather", [x.stored(), *indices], x.dtype, shape, dims=tuple(dims))
 
+    def scatter(
+        self,
+        base: Value,
+        values: Value,
+        indices: Sequence[Value],
+        dims: Sequence[int | None],
+        *,
+        mode: str,
+        message: str,
+        mask: Operand = True,
+    ) -> Value:
+        """`base`, updated where `mask` holds. Values, mask and indices broadcast, and map into it as in `gather`."""
+        operands = [values.to(base.dtype), self.value(mask, torch.bool), *(index.to(torch.int64) for index in indices)]
+        shape = broadcast_shapes([x.shape for x in operands])
+        if is_empty(shape):
+            return base
+        for size, target in zip(base.shape, dims, strict=True):
+            shape = shape if target is None else replaced(shape, target, size)
+        inputs = [base.stored(), *(x.expand(shape).stored() for x in operands)]
+        return self.emit("scatter", inputs, base.dtype, base.shape, dims=tuple(dims), mode=mode, message=message)
+
     def combine(self, function: CombineFunction, dtypes: Sequence[torch.dtype], **properties: Any) -> Combine:
         """The closed form of `function(left, right)`. `properties` are Combine's name, commutative and identity."""
         inner = Builder(self.device, scalar=True)
