@@ -3,7 +3,10 @@
 # ruff: noqa: F401
 from contextlib import AbstractContextManager
 
+from typing import Any
+
 import torch
+from torch import _assert_async as assert_on_device
 from torch._C import _are_functorch_transforms_active as are_transforms_active
 from torch._C import _DisableAutocast as disable_autocast
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
@@ -40,7 +43,7 @@ def constant_source(name: str) -> Source:
 
 
 # The public `torch.cuda.current_stream()` takes microseconds. Builds without CUDA lack this one.
-current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 
 
 def allow_compiled_functions_in_fx() -> AbstractContextManager[None]:
