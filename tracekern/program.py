@@ -68,7 +68,7 @@ class Lowered:
     @property
     def intermediates(self) -> list[Buffer]:
         outputs = {view.buffer for view in self.partition.outputs}
-        return [buffer for step in self.steps for buffer in step.writes if buffer not in outputs]
+        return list(dict.fromkeys(buffer for step in self.steps for buffer in step.writes if buffer not in outputs))
 
     @property
     def source(self) -> str:

@@ -11,7 +11,8 @@ import torch
 from tracekern.backends import Runner
 from tracekern.facts import Values, evaluate
 from tracekern.fuse.kernel import Buffer
-from tracekern.fuse.partition import Call, View
+from tracekern.fuse.partition import Call
+from tracekern.fuse.windows import View
 from tracekern.graph import Shape
 from tracekern.program import Launch, Lowered
 from tracekern.schedule.plan import VECTOR_BYTES
@@ -65,6 +66,7 @@ class _Binder:
         touched = (buffer for step in lowered.steps for buffer in (*step.reads, *step.writes))
         buffers = dict.fromkeys([*lowered.partition.inputs, *touched, *(v.buffer for v in lowered.partition.outputs)])
         self.slots = {buffer: slot for slot, buffer in enumerate(buffers)}
+        self.allocated: set[Buffer] = set()  # a scatter updates what an earlier kernel wrote
         self.float_names = [symbol.name for symbol in lowered.floats]
 
     def _sizes(self, shape: Shape) -> tuple[int, ...]:
@@ -93,7 +95,8 @@ class _Binder:
         launcher = self.lowered.backend.launcher(step, self.device)
         stream = partial(current_raw_stream, index) if self.device.type == "cuda" else int
         blocks = evaluate(program.blocks, self.values)
-        written = [(self.slots[buffer], self._allocator(buffer)) for buffer in step.writes]
+        written = [(self.slots[each], self._allocator(each)) for each in step.writes if each not in self.allocated]
+        self.allocated.update(step.writes)
         pointed = [self.slots[pointer.buffer] for pointer in program.pointers if pointer.buffer not in program.scratch]
         scratch = [
             partial(

@@ -9,6 +9,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -40,6 +41,7 @@ _TOOLCHAINS = threading.RLock()  # both keep global state while they compile
 class KernelBackend(ABC):
     name: str
     differentiable = False
+    limits = Limits()
 
     def __init__(self) -> None:
         self._programs: WeakKeyDictionary[Graph, list[tuple[object, Facts, Lowered]]] = WeakKeyDictionary()
@@ -64,8 +66,9 @@ class KernelBackend(ABC):
         self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], schedule: Schedule
     ) -> Lowered:
         values, device = _values(sizes, tensors), trace.device
-        has_gpu = device.type == "cuda" and torch.cuda.is_available()
-        limits = Limits(torch.cuda.get_device_properties(device).multi_processor_count) if has_gpu else Limits()
+        limits = self.limits
+        if device.type == "cuda" and torch.cuda.is_available():
+            limits = replace(limits, multiprocessors=torch.cuda.get_device_properties(device).multi_processor_count)
         programs = self._programs.setdefault(trace.graph, [])
         for key, facts, lowered in reversed(programs):
             if key == (limits, schedule) and facts.hold_for(values):

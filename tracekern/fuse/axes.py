@@ -1,12 +1,12 @@
 """Gives one axis to all the dims that a graph walks together, so that separate results can share a kernel."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import count
 from typing import TypeAlias
 
 from tracekern.facts import Facts, product
 from tracekern.fuse.index import Axis, Index, Point, reshape_groups
-from tracekern.graph import Eqn, Graph, Var
+from tracekern.graph import Atom, Eqn, Var
 
 Dim: TypeAlias = tuple[Var, int]
 
@@ -30,21 +30,30 @@ def _linked_dims(eqn: Eqn, operand: Var, facts: Facts) -> Iterator[tuple[int, in
 
 
 class Axes:
-    def __init__(self, graph: Graph, facts: Facts) -> None:
+    def __init__(self, eqns: Iterable[Eqn], facts: Facts) -> None:
         self._facts = facts
         self._parent: dict[Dim, Dim] = {}
         self._axes: dict[tuple[Dim, int], Axis] = {}
-        for eqn in graph.eqns:
-            if eqn.primitive == "call":
-                continue
-            operands = [atom for atom in eqn.inputs if isinstance(atom, Var)]
-            for operand in operands:
-                for dim, to in _linked_dims(eqn, operand, facts):
-                    for result in eqn.outputs:
-                        self._join((operand, dim), (result, to))
-            if eqn.primitive == "reduce":
-                for operand in operands:
-                    self._join((operand, eqn.params["dim"]), (operands[0], eqn.params["dim"]))
+        for eqn in eqns:
+            if eqn.primitive == "loop":
+                body = eqn.params["body"]
+                pairs = (*zip(eqn.inputs, body.inputs[1:]), *zip(eqn.outputs, body.inputs[1:]))
+                for outer, inner in (*pairs, *zip(eqn.outputs, body.outputs)):
+                    self._join_all(outer, inner)
+            elif eqn.primitive not in ("call", "scatter"):
+                for operand in (atom for atom in eqn.inputs if isinstance(atom, Var)):
+                    for dim, to in _linked_dims(eqn, operand, facts):
+                        for result in eqn.outputs:
+                            self._join((operand, dim), (result, to))
+            if eqn.primitive in ("reduce", "scatter"):
+                together = [atom for atom in eqn.inputs[eqn.primitive == "scatter" :] if isinstance(atom, Var)]
+                for operand in together:
+                    self._join_all(operand, together[0])
+
+    def _join_all(self, first: Atom, second: Atom) -> None:
+        if isinstance(first, Var) and isinstance(second, Var):
+            for dim in range(len(first.shape)):
+                self._join((first, dim), (second, dim))
 
     def _find(self, dim: Dim) -> Dim:
         while dim in self._parent:

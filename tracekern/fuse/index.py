@@ -193,6 +193,11 @@ def row_major(shape: Shape) -> Shape:
     return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+def real_strides(strides: Shape) -> Shape:
+    """Those of a complex tensor, seen as pairs of reals."""
+    return (*(2 * stride for stride in strides), sympy.S.One)
+
+
 def reshape_groups(old: Shape, new: Shape, facts: Facts) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of dims that hold the same elements before and after a reshape. Dims of 1 are in none."""
     olds, news = ([dim for dim, size in enumerate(shape) if not facts.equal(size, 1)] for shape in (old, new))

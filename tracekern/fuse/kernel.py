@@ -1,19 +1,23 @@
 """The fused form: pointwise work, scans and reductions over one space of axes, ending in stores.
 
-| op         | operands | indices            | detail |
-|------------|----------|--------------------|--------|
-| `constant` |          |                    | a number, or an expression that the host computes |
-| `position` |          | the index          | |
-| `holds`    |          | conditions         | |
-| `load`     |          | offset, conditions | the buffer; where a condition fails the value is undefined |
-| `checked`  | position | conditions         | `Check`; 0 out of range, which is an error where the conditions hold |
-| `after`    | value, checks |               | the value, once the checks have run |
-| `scan`     | leaves   |                    | `Fold` |
-| `reduce`   | leaves   |                    | `Fold` |
-| `leaf`     | a fold   |                    | which of its results |
-| `store`    | value    | offset, conditions | the buffer |
+| op         | operands       | indices            | detail |
+|------------|----------------|--------------------|--------|
+| `constant` |                |                    | a number, or an expression that the host computes |
+| `position` |                | the index          | |
+| `holds`    |                | conditions         | |
+| `load`     |                | offset, conditions | the buffer; where a condition fails the value is undefined |
+| `checked`  | position, mask | conditions         | `Check`; 0 out of range, an error where mask and conditions hold |
+| `after`    | value, checks  |                    | the value, once the checks have run |
+| `scan`     | leaves         |                    | `Fold` |
+| `reduce`   | leaves         |                    | `Fold` |
+| `step`     |                |                    | `Repeat`; counts a loop's iterations |
+| `carry`    | its step       | its point          | which of the loop's carries |
+| `loop`     | step, carries, first values, next values | | |
+| `leaf`     | a fold or loop |                    | which of its results |
+| `store`    | value, mask    | offset, conditions | the buffer; `add_at` and `max_at` update it atomically |
 
-and the pointwise ops of the graph, with `fast_exp2` and `fast_div`.
+and the pointwise ops of the graph, with `fast_exp2` and `fast_div`. Masks are optional. An offset counts elements of
+the access's dtype, which need not be the buffer's.
 """
 
 from __future__ import annotations
@@ -27,7 +31,9 @@ import sympy
 import torch
 
 from tracekern.fuse.index import Axis, Index
-from tracekern.graph import Combine, Shape, Size
+from tracekern.graph import Combine, Graph, Shape, Size
+
+SCATTERS = {"set": "store", "add": "add_at", "max": "max_at"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +58,13 @@ class Fold:
 @dataclass(frozen=True)
 class Check:
     size: Size
-    location: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class Repeat:
+    body: Graph  # tells loops apart
+    count: Size
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +75,11 @@ class Node:
     indices: tuple[Index, ...]
     detail: Any
     axes: frozenset[Axis] = field(repr=False)  # those along which the value varies
+    loops: frozenset[Repeat] = field(repr=False)  # those with whose iterations it varies
+
+    @property
+    def is_store(self) -> bool:
+        return self.op in SCATTERS.values()
 
     @property
     def is_fold(self) -> bool:
@@ -90,7 +107,7 @@ class Nodes:
         dtype: torch.dtype,
         operands: Iterable[Node] = (),
         indices: Iterable[Index] = (),
-        detail: Hashable = None,
+        detail: Any = None,
     ) -> Node:
         operands, indices = tuple(operands), tuple(indices)
         # 0.0 equals -0.0 and NaN equals nothing, so numbers go by their spelling.
@@ -99,8 +116,19 @@ class Nodes:
             axes = frozenset[Axis]().union(*(node.axes for node in operands), *(index.axes for index in indices))
             if isinstance(detail, Fold):
                 axes = axes | {detail.axis} if op == "scan" else axes - {detail.axis}
-            self._made[key] = Node(op, dtype, operands, indices, detail, axes)
+            elif op == "leaf" and operands[0].op == "loop":
+                axes = loop_parts(operands[0])[1][detail].axes
+            sources = (*operands, *(node for index in indices for node in index.lookups))
+            loops = frozenset([detail] if op == "step" else []).union(*(node.loops for node in sources))
+            loops -= {operands[0].detail} if op == "loop" else set()
+            self._made[key] = Node(op, dtype, operands, indices, detail, axes, loops)
         return self._made[key]
+
+
+def loop_parts(loop: Node) -> tuple[Node, tuple[Node, ...], tuple[Node, ...], tuple[Node, ...]]:
+    """A loop's step, and its carries with their first and their next values."""
+    step, rest, count = loop.operands[0], loop.operands[1:], len(loop.operands) // 3
+    return step, rest[:count], rest[count : 2 * count], rest[2 * count :]
 
 
 def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
@@ -138,7 +166,11 @@ class Kernel:
 
     @cached_property
     def accesses(self) -> list[Node]:
-        return [node for node in self.nodes if node.op in ("load", "store")]
+        return [node for node in self.nodes if node.op == "load" or node.is_store]
+
+    @property
+    def has_loops(self) -> bool:
+        return any(node.op == "loop" for node in self.nodes)
 
     @property
     def reads(self) -> list[Buffer]:
@@ -146,7 +178,7 @@ class Kernel:
 
     @property
     def writes(self) -> list[Buffer]:
-        return [store.detail for store in self.stores]
+        return list(dict.fromkeys(store.detail for store in self.stores))
 
     def rewrite(
         self,

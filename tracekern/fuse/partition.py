@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,29 +10,19 @@ from itertools import count
 
 import sympy
 
-from tracekern.facts import Facts, product
+from tracekern.errors import UnsupportedError
+from tracekern.facts import Facts
 from tracekern.fuse.approximate import approximate
-from tracekern.fuse.axes import Axes
-from tracekern.fuse.index import Axis, Index, row_major
-from tracekern.fuse.kernel import Buffer, Kernel, Node
+from tracekern.fuse.index import row_major
+from tracekern.fuse.kernel import Buffer, Kernel
+from tracekern.fuse.limits import obstacle
+from tracekern.fuse.pack import pack
 from tracekern.fuse.pull import VIEWS, Context, Cut, Puller
 from tracekern.fuse.simplify import simplify
-from tracekern.fuse.stores import StoreFinder, obstacle
-from tracekern.graph import Eqn, Graph, Shape, Size, Var
-
-
-@dataclass(frozen=True)
-class View:
-    """A strided window on a buffer."""
-
-    buffer: Buffer
-    shape: Shape
-    strides: Shape
-    offset: Size = sympy.S.Zero
-
-    @staticmethod
-    def whole(buffer: Buffer) -> View:
-        return View(buffer, buffer.shape, buffer.strides)
+from tracekern.fuse.stages import operands_of, stages_of, worth_storing
+from tracekern.fuse.stores import StoreFinder
+from tracekern.fuse.windows import View, window
+from tracekern.graph import Eqn, Graph, Size, Var
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,184 +56,143 @@ def misalignment(position: int) -> sympy.Symbol:
 
 
 def partition(graph: Graph, facts: Facts) -> Partition:
-    partitioner = _Partitioner(graph, facts)
-    while (result := partitioner.attempt()) is None:
-        pass
-    return result
+    context = Context.of(graph, facts)
+    cuts = {eqn.outputs[0]: "a scatter makes it" for eqn in graph.eqns if eqn.primitive == "scatter"}
+    while True:  # a new cut changes the stages, so the last attempt is one that met none
+        known = len(cuts)
+        result = _Partitioner(graph, context, cuts).run()
+        if len(cuts) == known:
+            return result
 
 
-def _operands(eqn: Eqn) -> list[Var]:
-    return [atom for atom in eqn.inputs if isinstance(atom, Var)]
+def _buffer(var: Var, name: str, misaligned: Size = sympy.S.Zero) -> Buffer:
+    return Buffer(name, var.dtype, var.shape, var.strides or row_major(var.shape), misaligned)
 
 
 class _Partitioner:
-    """Work is sorted into stages: a call or a cut puts what reads it into a later one."""
-
-    def __init__(self, graph: Graph, facts: Facts) -> None:
-        self.graph, self.facts = graph, facts
-        self.calls = [eqn for eqn in graph.eqns if eqn.primitive == "call"]
-        self.context = Context(facts, Axes(graph, facts), {var: eqn for eqn in graph.eqns for var in eqn.outputs})
-        self.given = {
-            var: self._buffer(var, var.name or f"in{n}", misalignment(n)) for n, var in enumerate(graph.inputs)
-        }
-        self.cuts: dict[Var, str] = {}
-
-    @staticmethod
-    def _buffer(var: Var, name: str, misaligned: Size = sympy.S.Zero) -> Buffer:
-        return Buffer(name, var.dtype, var.shape, var.strides or row_major(var.shape), misaligned)
-
-    def _is_made_by_call(self, var: Var) -> bool:
-        return var not in self.given and self.context.producers[var].primitive == "call"
-
-    def attempt(self) -> Partition | None:
-        """None if it met new cuts, which change the stages."""
-        self.stages = self._stages()
-        self.worth_storing = self._worth_storing()
-        self.buffers = dict(self.given)
+    def __init__(self, graph: Graph, context: Context, cuts: dict[Var, str]) -> None:
+        self.graph, self.context, self.facts, self.cuts = graph, context, context.facts, cuts
+        self.stages = stages_of(graph, cuts)
+        self.worth_storing = worth_storing(graph, self.stages, cuts, self.facts)
+        self.uses = Counter([*graph.outputs, *(var for eqn in graph.eqns for var in operands_of(eqn))])
+        self.buffers = {var: _buffer(var, var.name or f"in{n}", misalignment(n)) for n, var in enumerate(graph.inputs)}
+        self.inputs = tuple(self.buffers.values())
         self.reasons: dict[Buffer, str] = {}
-        self.pending: list[tuple[Var, Buffer]] = []
+        self.pending: list[tuple[Var, Buffer]] = []  # to be computed into a buffer; grows as they are
         self.names = (f"tmp{n}" for n in count())
-        cuts_before = len(self.cuts)
 
-        outputs = list(self._outputs())
-        steps: dict[int, list[Kernel | Call]] = defaultdict(list)
-        calls = [
-            Call(eqn, tuple(self._operand(var, eqn) for var in _operands(eqn)), tuple(map(self._stored, eqn.outputs)))
-            for eqn in self.calls
-        ]
-        stores: dict[int, list[Node]] = defaultdict(list)
-        built = set()
+    def run(self) -> Partition:
+        outputs = tuple(self._outputs())
+        # Within a stage: calls, then the copies that scatters start from, then the rest.
+        calls: dict[int, list[Call]] = defaultdict(list)
+        copies: dict[int, list[Kernel]] = defaultdict(list)
+        kernels: dict[int, list[Kernel]] = defaultdict(list)
+        for eqn in self.graph.eqns:
+            if eqn.primitive == "call":
+                operands = tuple(self._operand(var, eqn) for var in operands_of(eqn))
+                calls[self.stages[eqn.outputs[0]]].append(Call(eqn, operands, tuple(map(self._stored, eqn.outputs))))
         for var, buffer in self.pending:
-            if buffer not in built and not self.facts.equal(product(var.shape), 0):
-                built.add(buffer)
-                stores[self.stages[var]].append(self._store(var, buffer))
-        if len(self.cuts) > cuts_before:
-            return None
-        for call in calls:
-            steps[self.stages[call.eqn.outputs[0]]].append(call)
-        for stage, group in stores.items():
-            steps[stage] += [approximate(simplify(kernel, self.facts)) for kernel in self._kernels(group)]
-        ordered = _without_dead_stores([step for stage in sorted(steps) for step in steps[stage]], outputs)
-        return Partition(tuple(self.given.values()), ordered, tuple(outputs), self.reasons)
+            if self._primitive(var) != "scatter" or buffer is not self.buffers[var]:
+                stage = self.stages[var] + (self._primitive(var) == "scatter")
+                kernels[stage].append(self._kernel(var, buffer, stage))
+                continue
+            stage, base = self.stages[var], operands_of(self.context.producers[var])[0]
+            if self._primitive(base) == "scatter" and self.uses[base] == 1:
+                self.buffers[base] = buffer
+                self.pending.append((base, buffer))
+            else:
+                copies[stage].append(self._kernel(base, buffer, stage))
+            kernels[stage].append(self._kernel(var, buffer, stage, scatters=True))
+        steps: list[Kernel | Call] = []
+        for stage in sorted({*calls, *kernels}):
+            steps += [*calls[stage], *self._joined(copies[stage]), *self._joined(kernels[stage])]
+        polished = (
+            approximate(simplify(pack(step, self.facts), self.facts)) if isinstance(step, Kernel) else step
+            for step in _without_dead_stores(steps, outputs)
+        )
+        return Partition(self.inputs, tuple(polished), outputs, self.reasons)
 
-    def _stages(self) -> dict[Var, int]:
-        stages = dict.fromkeys(self.graph.inputs, 0)
-        for eqn in self.graph.eqns:
-            latest = max((stages[var] + (var in self.cuts) for var in _operands(eqn)), default=0)
-            stages |= dict.fromkeys(eqn.outputs, latest + (eqn.primitive == "call"))
-        return stages
-
-    def _worth_storing(self) -> set[Var]:
-        """What several stages use, and costs more bytes to compute again than to write and read back."""
-        users = defaultdict(set)
-        for eqn in self.graph.eqns:
-            for var in _operands(eqn):
-                users[var].add(self.stages[eqn.outputs[0]] - (eqn.primitive == "call"))
-
-        def size(var: Var) -> Size:
-            return product(var.shape) * var.dtype.itemsize
-
-        sources = {var: {var} for var in self.graph.inputs}
-        chosen = set()
-        for eqn in self.graph.eqns:
-            read = set[Var]().union(*(sources[var] for var in _operands(eqn)))
-            for var in eqn.outputs:
-                is_shared = len(users[var]) > 1 and eqn.primitive not in (*VIEWS, "call")
-                if is_shared and self.facts.at_least(sum(map(size, read)), 3 * size(var)):
-                    chosen.add(var)
-                sources[var] = {var} if var in chosen or var in self.cuts or eqn.primitive == "call" else read
-        return chosen
+    def _primitive(self, var: Var) -> str:
+        return self.context.producers[var].primitive if var in self.context.producers else "input"
 
     def _stored(self, var: Var, reason: str | None = None, name: str | None = None) -> Buffer:
         if var not in self.buffers:
-            self.buffers[var] = self._buffer(var, name or next(self.names))
-            if not self._is_made_by_call(var):
+            self.buffers[var] = _buffer(var, name or next(self.names))
+            if self._primitive(var) != "call":
                 self.pending.append((var, self.buffers[var]))
             if reason is not None:
                 self.reasons[self.buffers[var]] = reason
         return self.buffers[var]
 
-    def _readable(self, root: Var, var: Var) -> Buffer | None:
-        """The buffer from which the kernel that stores `root` loads `var`, unless it computes it."""
-        if var in self.given or self._is_made_by_call(var):
+    def _readable(self, stage: int, root: Var, var: Var) -> Buffer | None:
+        """The buffer from which a kernel of this stage that stores `root` loads `var`, unless it computes it."""
+        if self._primitive(var) in ("input", "call"):
             return self._stored(var)
-        if var in self.cuts and self.context.producers[var] is not self.context.producers.get(root):
+        is_earlier = self.stages[var] < stage
+        if var in self.cuts and (is_earlier or self.context.producers[var] is not self.context.producers.get(root)):
             return self._stored(var, self.cuts[var])
-        if self.stages[var] < self.stages[root] and (var in self.buffers or var in self.worth_storing):
-            return self._stored(var, "several steps use it")
+        if is_earlier and (var in self.buffers or var in self.worth_storing):
+            return self._stored(var, "a later step uses it too")
         return None
 
-    def _store(self, var: Var, buffer: Buffer) -> Node:
+    def _kernel(self, var: Var, buffer: Buffer, stage: int, scatters: bool = False) -> Kernel:
         while True:
+            finder = StoreFinder(self.context, partial(self._readable, stage, var), buffer)
             try:
-                return StoreFinder(self.context, partial(self._readable, var), var, buffer).find()
+                return finder.scatter(self.context.producers[var]) if scatters else finder.store(var)
             except Cut as cut:
-                where = f" ({cut.eqn.primitive} at {cut.eqn.location})" if cut.eqn.location else ""
-                self.cuts |= dict.fromkeys(cut.eqn.outputs, cut.reason + where)
+                if var in cut.results or cut.results[0] in self.cuts or cut.results[0] not in self.stages:
+                    raise UnsupportedError(f"this does not fit one kernel: {cut.reason}", cut.location) from None
+                self.cuts |= dict.fromkeys(cut.results, cut.reason + (f" ({cut.location})" if cut.location else ""))
 
     def _view(self, var: Var) -> View | None:
-        """`var` as a window on an input or on a call's result, if it is one."""
+        """`var` as a window on an input, or on the result of a call or a scatter."""
         base = var
-        while base not in self.given and (eqn := self.context.producers[base]).primitive in VIEWS and _operands(eqn):
-            base = _operands(eqn)[0]
-        if not (base in self.given or self._is_made_by_call(base)):
+        while self._primitive(base) in VIEWS and (operands := operands_of(self.context.producers[base])):
+            base = operands[0]
+        if self._primitive(base) not in ("input", "call", "scatter") or (base is var and base in self.cuts):
             return None
         if base is var:
             return View.whole(self._stored(var))
-        axes = [Axis(size, dim) for dim, size in enumerate(var.shape)]
-        point = tuple(Index() if self.facts.equal(axis.size, 1) else Index.of(axis) for axis in axes)
-        load = Puller(self.context, partial(self._readable, var)).pull(var, point)
-        if load.op != "load":
-            return None
-        offset = load.indices[0]
-        if not all(term in axes and self.facts.at_least(step, 0) for term, step in offset.terms.items()):
-            return None
-        strides = (offset.step(axis) if at.terms else 1 for axis, at in zip(axes, point))
-        return View(load.detail, var.shape, tuple(map(sympy.sympify, strides)), offset.offset)
+        return window(var, Puller(self.context, lambda each: self._stored(base) if each is base else None))
 
     def _operand(self, var: Var, call: Eqn) -> View:
         return self._view(var) or View.whole(self._stored(var, f"{call.params['label']} reads it"))
 
     def _outputs(self) -> Iterator[View]:
         """Every result has memory of its own, as the graph does not tell a copy from an alias."""
-        taken = set(self.given.values())
+        taken = set(self.inputs)
         for position, var in enumerate(self.graph.outputs):
             name = "out" if len(self.graph.outputs) == 1 else f"out{position}"
-            fresh = self._buffer(var, name)
-            view = self._view(var)
+            fresh, view = _buffer(var, name), self._view(var)
             if view is None and var not in self.buffers:
                 view = View.whole(self._stored(var, name=name))
-            elif view is None or view.buffer in taken or not self._is_laid_out_as(view, fresh):
+            elif view is None or view.buffer in taken or not view.is_laid_out_as(fresh, self.facts):
                 self.pending.append((var, fresh))
                 view = View.whole(fresh)
             taken.add(view.buffer)
             yield view
 
-    def _is_laid_out_as(self, view: View, buffer: Buffer) -> bool:
-        dims = zip(view.shape, view.strides, buffer.strides)
-        return all(self.facts.equal(size, 1) or self.facts.equal(ours, theirs) for size, ours, theirs in dims)
-
-    def _kernels(self, stores: list[Node]) -> list[Kernel]:
-        """Joins stores that share a load or a fold, where one kernel can do both."""
+    def _joined(self, parts: list[Kernel]) -> list[Kernel]:
+        """Joins kernels that share a load or a fold, where one can do the work of both."""
         kernels: list[Kernel] = []
-        for store in stores:
-            kernel = Kernel((store,))
+        for kernel in parts:
             for other in list(kernels):
                 joined = Kernel(other.stores + kernel.stores)
-                if self._share_work(kernel, other) and obstacle(joined, self.facts) is None:
+                if _share_work(kernel, other) and obstacle(joined, self.facts) is None:
                     kernels.remove(other)
                     kernel = joined
             kernels.append(kernel)
         return kernels
 
-    @staticmethod
-    def _share_work(first: Kernel, second: Kernel) -> bool:
-        ours, theirs = set(first.axes), set(second.axes)
-        shared = set(first.nodes) & set(second.nodes)
-        return (ours <= theirs or theirs <= ours) and any(node.is_fold or node.op == "load" for node in shared)
+
+def _share_work(first: Kernel, second: Kernel) -> bool:
+    ours, theirs = set(first.axes), set(second.axes)
+    shared = set(first.nodes) & set(second.nodes)
+    return (ours <= theirs or theirs <= ours) and any(node.is_fold or node.op == "load" for node in shared)
 
 
-def _without_dead_stores(steps: list[Kernel | Call], outputs: list[View]) -> tuple[Kernel | Call, ...]:
+def _without_dead_stores(steps: list[Kernel | Call], outputs: tuple[View, ...]) -> list[Kernel | Call]:
     """An attempt at fusing that was given up may have asked for a buffer that nothing reads in the end."""
     needed = {view.buffer for view in outputs}
     kept: list[Kernel | Call] = []
@@ -253,4 +202,4 @@ def _without_dead_stores(steps: list[Kernel | Call], outputs: list[View]) -> tup
         if step.writes:
             kept.insert(0, step)
             needed.update(step.reads)
-    return tuple(kept)
+    return kept

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import torch
 
@@ -17,21 +17,22 @@ from tracekern.facts import Facts, product
 from tracekern.fuse import combines, index
 from tracekern.fuse.axes import Axes
 from tracekern.fuse.index import Axis, Index, Lookup, Point, replaced
-from tracekern.fuse.kernel import Buffer, Check, Fold, Node, Nodes
-from tracekern.graph import Atom, Combine, Eqn, Literal, Var
+from tracekern.fuse.kernel import Buffer, Check, Fold, Node, Nodes, Repeat
+from tracekern.graph import Atom, Combine, Eqn, Graph, Literal, Shape, Var
 
 VIEWS = ("broadcast", "reshape", "slice")
 MOST_RECOMPUTATIONS = 16
+MOST_CARRIES = 256
 
 # A rule yields the operands that it wants and is sent their nodes, so a long chain needs no deep stack.
 Rule: TypeAlias = Generator[tuple[Atom, Point], Node, Node]
 
 
 class Cut(Exception):
-    """The results of `eqn` have to go through memory."""
+    """Some variables have to go through memory."""
 
-    def __init__(self, eqn: Eqn, reason: str) -> None:
-        self.eqn, self.reason = eqn, reason
+    def __init__(self, results: tuple[Var, ...], reason: str, location: str | None) -> None:
+        self.results, self.reason, self.location = results, reason, location
 
 
 @dataclass
@@ -44,6 +45,29 @@ class Context:
     nodes: Nodes = field(default_factory=Nodes)
     origins: dict[Node, Eqn] = field(default_factory=dict)
     combines: dict[Combine, Combine] = field(default_factory=dict)
+
+    @staticmethod
+    def of(graph: Graph, facts: Facts) -> Context:
+        eqns = list(graph.eqns)
+        for eqn in eqns:
+            eqns += eqn.params["body"].eqns if eqn.primitive == "loop" else ()
+        return Context(facts, Axes(eqns, facts), {var: eqn for eqn in eqns for var in eqn.outputs})
+
+
+def _as_index(node: Node) -> Index | None:
+    if node.op == "constant" and (isinstance(node.detail, int) or getattr(node.detail, "is_integer", None) is True):
+        return Index(offset=node.detail + 0)
+    return node.indices[0] if node.op == "position" else None
+
+
+def _linear(op: str, operands: Sequence[Node]) -> Index | None:
+    """Arithmetic on positions stays an index, so that a gather by it is an ordinary strided load."""
+    first, last = _as_index(operands[0]), _as_index(operands[-1])
+    if first is None or last is None or op not in ("add", "sub", "mul") or not (first.terms or last.terms):
+        return None
+    if op != "mul":
+        return first + last if op == "add" else first - last
+    return None if first.terms and last.terms else first * last.offset if first.terms else last * first.offset
 
 
 class Puller:
@@ -64,10 +88,25 @@ class Puller:
                 node = self._known[wanted] = finished.value
                 stack.pop()
                 continue
+            except Cut as cut:
+                raise self._at_smallest(cut, [atom for (atom, _), _ in stack[1:]]) from None
             if (node := self._known.get(request)) is None:
                 stack.append((request, self._rule(*request)))
         assert node is not None
         return node
+
+    def _at_smallest(self, cut: Cut, readers: Sequence[Atom]) -> Cut:
+        """Where little of a result is read, such as a scan's last element, only that little is stored."""
+        for var in reversed(readers):
+            eqn = self.context.producers.get(var) if isinstance(var, Var) else None
+            if eqn and eqn.primitive == "slice" and eqn.inputs[0] in cut.results:
+                is_small = self.facts.at_least(product(cut.results[0].shape), 4 * product(eqn.outputs[0].shape))
+                return Cut(eqn.outputs, cut.reason, cut.location) if is_small else cut
+        return cut
+
+    def _load(self, buffer: Buffer, var: Var, point: Point, strides: Shape) -> Node:
+        indices = (index.flatten(point, strides, self.facts), *index.inside(point, var.shape, self.facts))
+        return self.make("load", var.dtype, indices=indices, detail=buffer)
 
     def _rule(self, atom: Atom, point: Point) -> Rule:
         if isinstance(atom, Literal):
@@ -75,17 +114,19 @@ class Puller:
         if self.facts.equal(product(atom.shape), 0):
             return self.make("constant", atom.dtype, detail=0)
         if (buffer := self._buffer_of(atom)) is not None:
-            offset = index.flatten(point, buffer.strides, self.facts)
-            indices = (offset, *index.inside(point, atom.shape, self.facts))
-            return self.make("load", atom.dtype, indices=indices, detail=buffer)
+            return self._load(buffer, atom, point, buffer.strides)
         eqn = self.context.producers[atom]
+        if eqn.primitive == "as_real":
+            buffer = self._buffer_of(cast(Var, eqn.inputs[0]))
+            assert buffer is not None, "only what lies in memory can be reinterpreted"
+            return self._load(buffer, atom, point, index.real_strides(buffer.strides))
         if eqn.primitive in VIEWS:
             return (yield eqn.inputs[0], self._viewed(eqn, point))
         if eqn.primitive == "iota":
             return self.make("position", atom.dtype, indices=point)
-        self._visits[atom] += 1
+        self._visits[atom] += eqn.primitive != "concat"  # picking from a stack computes nothing
         if self._visits[atom] > MOST_RECOMPUTATIONS:
-            raise Cut(eqn, f"it is read at more than {MOST_RECOMPUTATIONS} different positions")
+            raise Cut(eqn.outputs, f"it is read at more than {MOST_RECOMPUTATIONS} positions", eqn.location)
         match eqn.primitive:
             case "concat":
                 return (yield from self._concat(eqn, point))
@@ -95,7 +136,12 @@ class Puller:
                 return (yield from self._scan(eqn, atom, point))
             case "reduce":
                 return (yield from self._reduce(eqn, atom, point))
-        return self.make(eqn.primitive, atom.dtype, (yield from self._all(eqn.inputs, point)))
+            case "loop":
+                return _Body(self, eqn).result(eqn.outputs.index(atom), point)
+        operands = yield from self._all(eqn.inputs, point)
+        if atom.dtype == torch.int64 and (linear := _linear(eqn.primitive, operands)) is not None:
+            return self.make("position", atom.dtype, indices=[linear])
+        return self.make(eqn.primitive, atom.dtype, operands)
 
     def _all(self, atoms: Sequence[Atom], point: Point) -> Generator[tuple[Atom, Point], Node, list[Node]]:
         nodes = []
@@ -132,18 +178,37 @@ class Puller:
         return result or self.make("constant", eqn.outputs[0].dtype, detail=0)
 
     def _gather(self, eqn: Eqn, point: Point) -> Rule:
-        table, *positions = eqn.inputs
-        assert isinstance(table, Var)
-        looked_up = iter((yield from self._all(positions, point)))
+        table = cast(Var, eqn.inputs[0])
+        positions = yield from self._all(eqn.inputs[1:], point)
         is_real = index.inside(point, eqn.outputs[0].shape, self.facts)
-        source, checks = [], []
-        for size, dim in zip(table.shape, eqn.params["dims"]):
-            if dim is None:
-                checks.append(self.make("checked", torch.int64, [next(looked_up)], is_real, Check(size, eqn.location)))
-            source.append(point[dim] if dim is not None else Index.of(Lookup(checks[-1], size)))
-        value = yield table, tuple(source)
+        source, checks = self.looked_up(eqn, table.shape, point, positions, is_real)
+        value = yield table, source
         # The value may not depend on a position, as in a table of one row, which is still to be checked.
-        return self.make("after", value.dtype, [value, *checks])
+        return self.make("after", value.dtype, [value, *checks]) if checks else value
+
+    def looked_up(
+        self,
+        eqn: Eqn,
+        shape: Shape,
+        point: Point,
+        positions: Sequence[Node],
+        conditions: Sequence[Index],
+        masks: Sequence[Node] = (),
+    ) -> tuple[Point, list[Node]]:
+        """Where a gather or a scatter goes in its table, and the checks that this takes."""
+        target, checks, remaining = [], [], iter(positions)
+        is_checked = eqn.params.get("checked", True)
+        for size, dim in zip(shape, eqn.params["dims"]):
+            position = next(remaining) if dim is None else None
+            at = point[dim] if position is None else _as_index(position)
+            if position and (at is None or (is_checked and index.inside((at,), (size,), self.facts))):
+                check = Check(size, eqn.params.get("message", "index out of range"))
+                applies = masks if is_checked else [self.make("constant", torch.bool, detail=False)]
+                checks.append(self.make("checked", torch.int64, [position, *applies], conditions, check))
+                at = Index.of(Lookup(checks[-1], size))
+            assert at is not None
+            target.append(at)
+        return tuple(target), checks
 
     def _fold(self, op: str, eqn: Eqn, result: Var, point: Point, axis: Axis, **how: bool) -> Rule:
         combine = eqn.params["combine"]
@@ -174,7 +239,8 @@ class Puller:
         size, wanted = result.shape[dim], point[dim]
         if self.facts.equal(size, 1):
             return (yield eqn.inputs[eqn.outputs.index(result)], point)
-        if not wanted.terms and self._may_pick:
+        others = replaced(point, dim, Index())
+        if self._may_pick and wanted.axes <= frozenset[Axis]().union(*(each.axes for each in others)):
             axis = self._free_axis(result, dim, point)
             at = Index.of(axis)
             leaf = yield from self._fold(
@@ -187,7 +253,6 @@ class Puller:
 
         # A scan fuses if some axis reads it in order from its start: level with it, or one behind.
         rank = wanted.mirrored(size) if reverse else wanted
-        others = replaced(point, dim, Index())
         for axis in rank.terms:
             if not isinstance(axis, Axis) or any(axis in each.axes for each in others):
                 continue
@@ -195,7 +260,44 @@ class Puller:
                 lag = order - rank
                 for behind in (0,) if exclusive else (0, 1):
                     if not lag.terms and self.facts.equal(lag.offset, behind):
-                        at = replaced(point, dim, order.mirrored(size) if reverse else order)
+                        source = replaced(point, dim, order.mirrored(size) if reverse else order)
                         how = {"reverse": backwards, "exclusive": exclusive or behind == 1}
-                        return self._cast((yield from self._fold("scan", eqn, result, at, axis, **how)), result.dtype)
-        raise Cut(eqn, "the scan is read out of order")
+                        return self._cast(
+                            (yield from self._fold("scan", eqn, result, source, axis, **how)), result.dtype
+                        )
+        raise Cut(eqn.outputs, "a scan is read out of order", eqn.location)
+
+
+class _Body(Puller):
+    """Pulls through a loop's body. Each point at which the body reads a carry becomes a carry of the kernel's loop."""
+
+    def __init__(self, outer: Puller, eqn: Eqn) -> None:
+        super().__init__(outer.context, lambda var: None, may_pick=True)
+        self._outer, self._eqn, self._body = outer, eqn, eqn.params["body"]
+        self._step = self.make("step", torch.int64, detail=Repeat(self._body, eqn.params["count"]))
+        self._carries: list[Node] = []
+
+    def _rule(self, atom: Atom, point: Point) -> Rule:
+        if atom not in self._body.inputs:
+            return (yield from super()._rule(atom, point))
+        which = self._body.inputs.index(atom) - 1
+        if which < 0:
+            return self.make("position", atom.dtype, indices=[Index.of(Lookup(self._step, self._step.detail.count))])
+        if which >= len(self._eqn.outputs):
+            return self._outer.pull(self._eqn.inputs[which], point)
+        self._carries.append(self.make("carry", atom.dtype, [self._step], point, which))
+        if len(self._carries) > MOST_CARRIES or any(
+            node.loops >= self._step.loops for at in point for node in at.lookups
+        ):
+            raise Cut(self._body.inputs, "a loop's carry is read at positions that it computes", self._eqn.location)
+        return self._carries[-1]
+
+    def result(self, which: int, point: Point) -> Node:
+        # Results of one shape are usually wanted together, and so share a loop.
+        alike = [n for n, var in enumerate(self._eqn.outputs) if var.shape == self._eqn.outputs[which].shape]
+        wanted = {n: self.pull(self._body.inputs[n + 1], point) for n in alike}[which]
+        following = [self.pull(self._body.outputs[carry.detail], carry.indices) for carry in self._carries]
+        first = [self._outer.pull(self._eqn.inputs[carry.detail], carry.indices) for carry in self._carries]
+        loop = self.make("loop", wanted.dtype, [self._step, *self._carries, *first, *following])
+        self.context.origins[loop] = self._eqn
+        return self.make("leaf", wanted.dtype, [loop], detail=self._carries.index(wanted))

@@ -38,8 +38,8 @@ def _magnitudes(kernel: Kernel, program: TileProgram, facts: Facts) -> Iterator[
 
 def _lower(kernel: Kernel, b: Builder, name: str) -> TileProgram:
     plan = b.plan
-    for buffer in (*kernel.reads, *kernel.writes):
-        b.pointer(buffer)
+    for access in sorted(kernel.accesses, key=lambda access: access.is_store):
+        b.pointer(access)
     for axis, dim in plan.dims.items():
         b.size(axis.size, f"{dim.name}_size")
     block = named(b.cast(b.emit("block", (), Value(torch.int32)), b.index_dtype), "block")

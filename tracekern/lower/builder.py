@@ -14,7 +14,7 @@ import torch
 
 from tracekern.facts import Facts
 from tracekern.fuse.combines import sides
-from tracekern.fuse.kernel import Buffer
+from tracekern.fuse.kernel import Buffer, Node
 from tracekern.graph import Atom, Combine, Literal, Number, Size
 from tracekern.graph.ops import OPS
 from tracekern.lower.program import Carry, Comment, Function, If, Let, Pointer, Scalar, Statement, Value, While, prune
@@ -43,7 +43,7 @@ class Builder:
     def __init__(self, plan: Plan, facts: Facts, index_dtype: torch.dtype) -> None:
         self.plan, self.facts, self.index_dtype = plan, facts, index_dtype
         self.body: list[Statement] = []
-        self.pointers: dict[Buffer, Pointer] = {}
+        self.pointers: dict[tuple[Buffer, torch.dtype], Pointer] = {}
         self.scalars: dict[tuple[sympy.Expr, torch.dtype], Scalar] = {}
         self.scratch: dict[Buffer, bool] = {}
         self._functions: dict[Combine, Function] = {}
@@ -72,17 +72,18 @@ class Builder:
             self.scalars[expression, dtype] = Scalar(expression, Value(dtype, name=name))
         return self.scalars[expression, dtype].value
 
-    def pointer(self, buffer: Buffer) -> Pointer:
-        if buffer not in self.pointers:
-            # CuTe's pointers forget that they are unsigned, so every byte is an int8 in memory.
-            dtype = torch.int8 if buffer.dtype.itemsize == 1 else buffer.dtype
-            self.pointers[buffer] = Pointer(buffer, Value(dtype, name=f"{buffer.name}_ptr"), dtype.itemsize)
-        return self.pointers[buffer]
+    def pointer(self, access: Node) -> Pointer:
+        # CuTe's pointers forget that they are unsigned, so every byte is an int8 in memory.
+        return self._pointer(access.detail, torch.int8 if access.dtype.itemsize == 1 else access.dtype)
 
     def scratch_pointer(self, name: str, dtype: torch.dtype, count: Size, zeroed: bool) -> Pointer:
         buffer = Buffer(name, dtype, (count,), (sympy.S.One,))
         self.scratch[buffer] = zeroed
-        return self.pointer(buffer)
+        return self._pointer(buffer, dtype)
+
+    def _pointer(self, buffer: Buffer, dtype: torch.dtype) -> Pointer:
+        fresh = Pointer(buffer, Value(dtype, name=f"{buffer.name}_ptr"), dtype.itemsize)
+        return self.pointers.setdefault((buffer, dtype), fresh)
 
     def arange(self, dim: Dim) -> Value:
         if dim.place is None:
@@ -127,7 +128,8 @@ class Builder:
         if op == "where":
             return None if first.constant is None else values[1] if first.constant else last
         if op == "and" and first.dtype == torch.bool:
-            return last if first.constant else first if last.constant else None
+            is_settled = first.constant is False or last.constant is True
+            return first if is_settled else last if first.constant or last.constant is False else None
         if first.dtype != self.index_dtype:
             return None
         if op in _FOLDS and first.constant is not None and last.constant is not None:
@@ -153,7 +155,9 @@ class Builder:
         return self.op("cast", value, dtype=dtype)
 
     def pointwise(self, op: str, operands: Sequence[Value], dtype: torch.dtype) -> Value:
-        return self.cast(operands[0], dtype) if op == "cast" else self.op(op, *operands, dtype=dtype)
+        if op == "cast" or (op == "bitcast" and operands[0].dtype == dtype):
+            return self.cast(operands[0], dtype)
+        return self.op(op, *operands, dtype=dtype)
 
     def all(self, conditions: Iterable[Value]) -> Value:
         return reduce(lambda left, right: self.op("and", left, right), conditions, self.constant(True, torch.bool))

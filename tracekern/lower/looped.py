@@ -92,7 +92,7 @@ class _Walker:
                     fetched = first.fetch(node)
                 variable = loop.variable(fetched, node.detail.name)
                 loop.update(variable, following.fetch(node))
-                tile.values[node] = b.cast(variable, node.dtype)
+                tile.values[node] = tile.unpack(node, variable)
 
     def _saved_at(self, tile: Tile, scan: Node) -> tuple[Value, Value]:
         """Where the prefix before this tile is saved, and a mask that is always true."""

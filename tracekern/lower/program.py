@@ -9,6 +9,8 @@ Besides the graph's pointwise ops, and `fma`, `fast_exp2` and `fast_div`, there 
 | `broadcast`    | x                     |                       | x over the result's dims |
 | `load`         | offset, mask          | pointer, vector, last | undefined where masked |
 | `store`        | offset, mask, x       | pointer, vector, last | |
+| `add_at`, `max_at` | as `store`        | as `store`            | the update is atomic |
+| `dot`          | x, y                  | dim                   | the sum of products over `dim`, in float32 |
 | `flip_vectors` | x                     | vector                | each vector of the last dim, reversed |
 | `scan`         | leaves                | combine, dim, reverse | the scanned leaves, then their totals |
 | `reduce`       | leaves                | combine, dim          | the totals, in operand order |
@@ -36,7 +38,7 @@ from tracekern.graph import Number, Size
 from tracekern.schedule.plan import Dim, Plan
 
 READY = 1 << 32
-EFFECTS = ("store", "publish", "check", "barrier")
+EFFECTS = ("store", "add_at", "max_at", "publish", "check", "barrier")
 
 
 @dataclass(eq=False)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 
 import sympy
 import torch
 
 from tracekern.fuse.index import Axis, Index, Lookup, Quotient, Term
-from tracekern.fuse.kernel import Node, walk
+from tracekern.fuse.kernel import Node, Repeat, loop_parts, walk
 from tracekern.lower import folds
 from tracekern.lower.builder import Builder, joined, named
 from tracekern.lower.program import Value
@@ -29,6 +30,7 @@ class Tile:
         self.dims = builder.plan.dims
         self.values: dict[Node, Value] = outer.values.copy() if outer else {}
         self.results: dict[Node, Sequence[Value]] = outer.results.copy() if outer else {}  # of folds
+        self.loops: frozenset[Repeat] = frozenset()  # the user's loops that this is inside
         self._body = builder.body
         self._starts: dict[Axis, Value] = {}
         self._terms: dict[Term, Value] = {}
@@ -103,17 +105,23 @@ class Tile:
 
     def _mask(self, node: Node, conditions: Iterable[Index]) -> Value:
         padding = [self.inside(axis) for axis in self.dims if axis in node.axes]
-        return self.builder.all([*padding, *self._holds(conditions)])
+        return self.builder.all(
+            [*padding, *self._holds(conditions), *(self.values[mask] for mask in node.operands[1:])]
+        )
 
     # Memory
+
+    def _vector(self, access: Node) -> tuple[Axis | None, int]:
+        b = self.builder
+        axis = next((axis for axis, dim in self.dims.items() if dim.place == b.plan.rank - 1), None)
+        return axis, 1 if axis is None else vector_of(access, axis, self.dims[axis].run, b.facts)
 
     def _address(self, access: Node) -> tuple[Value, Value, int]:
         """The offsets, the mask and the vector. Descending vectors are accessed ascending, and flipped in registers."""
         b, name = self.builder, access.detail.name
         offset, *conditions = access.indices
-        axis = next((axis for axis, dim in self.dims.items() if dim.place == b.plan.rank - 1), None)
-        vector = 1 if axis is None else vector_of(access, axis, self.dims[axis].run, b.facts)
-        pointer = b.pointer(access.detail)
+        axis, vector = self._vector(access)
+        pointer = b.pointer(access)
         pointer.alignment = max(pointer.alignment, abs(vector) * access.dtype.itemsize)
         if vector > 0:
             return self.index(offset, name), self._mask(access, conditions), vector
@@ -132,11 +140,15 @@ class Tile:
         """A load's bits, as they lie in memory."""
         b = self.builder
         offsets, mask, vector = self._address(load)
-        pointer, dims = b.pointer(load.detail), self.dims_of(load.axes)
+        pointer, dims = b.pointer(load), self.dims_of(load.axes)
         is_last = self.is_last_use and len(load.axes) == len(self.dims)
         raw = Value(pointer.value.dtype, dims, load.detail.name)
-        b.emit("load", [b.broadcast(offsets, dims), mask], raw, pointer=pointer, vector=abs(vector), last=is_last)
-        return self._flipped(raw, vector)
+        return b.emit(
+            "load", [b.broadcast(offsets, dims), mask], raw, pointer=pointer, vector=abs(vector), last=is_last
+        )
+
+    def unpack(self, load: Node, raw: Value) -> Value:
+        return self.builder.cast(self._flipped(raw, self._vector(load)[1]), load.dtype)
 
     def store(self, store: Node) -> None:
         b = self.builder
@@ -145,23 +157,25 @@ class Tile:
         # Blocks that differ only along other axes hold the same values, and the first of them stores.
         numbers = {**(self.outer.numbers if self.outer else {}), **self.numbers}
         mask = b.all([mask, *(b.op("eq", number, 0) for axis, number in numbers.items() if axis not in store.axes)])
-        pointer, dims = b.pointer(store.detail), self.dims_of(store.axes)
+        pointer, dims = b.pointer(store), self.dims_of(store.axes)
         value = self._flipped(b.broadcast(b.cast(self.values[store.operands[0]], pointer.value.dtype), dims), vector)
         offsets = b.broadcast(offsets, dims)
-        b.effect("store", offsets, mask, value, pointer=pointer, vector=abs(vector), last=self.is_last_use)
+        b.effect(store.op, offsets, mask, value, pointer=pointer, vector=abs(vector), last=self.is_last_use)
 
     # Nodes
 
     def compute(self, nodes: Iterable[Node]) -> None:
         for node in walk(nodes, self):
-            owner = self._owner(node.span)
+            if not node.loops <= self.loops:
+                continue
+            owner, has_results = self._owner(node.span), node.is_fold or node.op == "loop"
             if node not in owner:
                 with self.builder.into(owner._body):
-                    if node.is_fold:
-                        owner.results[node] = owner._fold(node)
+                    if has_results:
+                        owner.results[node] = owner._fold(node) if node.is_fold else owner._loop(node)
                     else:
                         owner.values[node] = owner._value(node)
-            if node.is_fold:
+            if has_results:
                 self.results[node] = owner.results[node]
             else:
                 self.values[node] = owner.values[node]
@@ -173,8 +187,33 @@ class Tile:
         return folds.Leaves(self.builder, fold, values, self.dims_of(fold.span), self.dims[axis], self.inside(axis))
 
     def _fold(self, fold: Node) -> Sequence[Value]:
+        if fold in self.builder.plan.products:
+            return [self._product(fold)]
         leaves = self.leaves(fold)
         return leaves.scan()[0] if fold.op == "scan" else leaves.total()
+
+    def _product(self, fold: Node) -> Value:
+        b, axis = self.builder, fold.detail.axis
+        factors, dtype = fold.operands[0].operands, b.plan.products[fold]
+        values = [b.op("where", self.inside(axis), b.cast(self.values[factor], dtype), 0) for factor in factors]
+        return b.emit("dot", values, Value(fold.dtype, self.dims_of(fold.axes), "product"), dim=self.dims[axis])
+
+    def _loop(self, node: Node) -> Sequence[Value]:
+        b, (step, carries, first, following) = self.builder, loop_parts(node)
+        with b.loop() as loop:
+            inner = copy.copy(self)
+            for cache in ("values", "results", "_starts", "_terms", "_inside"):
+                setattr(inner, cache, getattr(self, cache).copy())
+            inner.loops, inner._body = self.loops | step.loops, b.body
+            counter = inner.values[step] = loop.variable(b.constant(0), "step")
+            loop.run_while(lambda: b.op("lt", counter, b.size(step.detail.count, "steps")))
+            for carry, value in zip(carries, first):
+                inner.values[carry] = loop.variable(self.values[value], "carry", self.dims_of(carry.axes))
+            inner.compute(following)
+            for carry, value in zip(carries, following):
+                loop.update(inner.values[carry], inner.values[value])
+            loop.update(counter, b.op("add", counter, 1))
+        return [inner.values[carry] for carry in carries]
 
     def _value(self, node: Node) -> Value:
         b = self.builder
@@ -191,7 +230,7 @@ class Tile:
             case "holds":
                 return b.all(self._holds(node.indices))
             case "load":
-                return b.cast(self.fetch(node), node.dtype)
+                return self.unpack(node, self.fetch(node))
             case "checked":
                 return self._checked(node)
             case "after":
@@ -203,6 +242,7 @@ class Tile:
         size = b.cast(b.size(node.detail.size, "table_size"), position.dtype)
         in_range = named(b.op("and", b.op("ge", position, 0), b.op("lt", position, size)), "in_range")
         mask = self._mask(node, node.indices)
-        is_fine = in_range if mask.constant else b.op("or", in_range, b.op("not", mask))
-        b.effect("check", is_fine, message="index out of range")
+        if mask.constant is not False:
+            is_fine = in_range if mask.constant else b.op("or", in_range, b.op("not", mask))
+            b.effect("check", is_fine, message=node.detail.message)
         return named(b.op("where", in_range, position, 0), "index")

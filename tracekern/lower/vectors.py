@@ -36,7 +36,7 @@ def vector_of(access: Node, axis: Axis, most: int, facts: Facts) -> int:
     """How many elements along `axis` one instruction can move; negative if they lie in descending order."""
     offset, *conditions = access.indices
     width = min(most, VECTOR_BYTES // access.dtype.itemsize)
-    while width > 1:
+    while width > 1 and not any(axis in mask.axes for mask in access.operands[1:]):
         if facts.divides(width, axis.size) and facts.divides(width * access.dtype.itemsize, access.detail.misalignment):
             slope = _slope(offset, axis, width, facts)
             if slope and all(_slope(each, axis, width, facts) is not None for each in conditions):

@@ -36,7 +36,7 @@ def passes(kernel: Kernel, axis: Axis, scans_are_immediate: bool) -> list[Pass]:
                 if not is_immediate:
                     later.append(node)
                     continue
-            elif node.op == "store" and axis in node.axes:
+            elif node.is_store and axis in node.axes:
                 stores.append(node)
             known.add(node)
         if not folds and not stores:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+
 from tracekern.fuse.index import Axis
+from tracekern.fuse.kernel import Node
 from tracekern.schedule.options import Kind
 
 WARP = 32
@@ -15,9 +18,10 @@ VECTOR_BYTES = 16
 
 @dataclass(frozen=True)
 class Limits:
-    """What a plan may know of the device."""
+    """What a plan may know of the device and the backend."""
 
     multiprocessors: int = 132
+    has_dot: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Plan:
     radix: int = 0
     levels: int = 0
     lead: int = 0
+    products: Mapping[Node, torch.dtype] = field(default_factory=dict)  # sums that matrix units do, and on what dtype
 
     @property
     def threads(self) -> int:

@@ -1,46 +1,28 @@
 """The default schedule: a pure function of the kernel, its size buckets and the device's limits."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import count
 from math import prod
-from string import ascii_lowercase
+from typing import Literal
 
-from tracekern.errors import ArgumentError
+from tracekern.errors import UnsupportedError
 from tracekern.facts import Facts, next_power_of_two, product
 from tracekern.fuse.index import Axis
 from tracekern.fuse.kernel import Kernel
-from tracekern.fuse.stores import longest
+from tracekern.fuse.limits import longest
+from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
+from tracekern.schedule import shapes
+from tracekern.schedule.layout import lay_out
 from tracekern.schedule.options import Kind, Schedule
 from tracekern.schedule.passes import passes
-from tracekern.schedule.plan import VECTOR_BYTES, WARP, Dim, Limits, Plan
+from tracekern.schedule.plan import VECTOR_BYTES, WARP, Limits, Plan
+from tracekern.schedule.products import matrix_products
+from tracekern.schedule.shapes import Shape
 from tracekern.schedule.traffic import Traffic
 
 LARGEST_TILE = 1 << 17
-CACHE_LINE = 128
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A block's warps, and the 32-bit words of data that each thread holds."""
-
-    warps: int
-    words: int
-
-
-POINTWISE = Shape(warps=4, words=16)
-PERSISTENT = Shape(warps=4, words=16)
-LARGEST_PERSISTENT = Shape(warps=8, words=32)
-LARGEST_PERSISTENT_MULTIPASS = Shape(warps=32, words=32)
-LOOPED = Shape(warps=4, words=16)
-LOOPED_FEW_BLOCKS = Shape(warps=8, words=64)
-SPLIT = Shape(warps=4, words=64)
-MOST_ELEMENTS_A_THREAD = 32
-MOST_STEPS_BEFORE_SPLIT = 8
-LEAD_BYTES = 6 << 20  # far enough for a prefix to be ready, and near enough for the data to still be in L2
-
-
-def _floor_power_of_two(value: int) -> int:
-    return 1 << (max(value, 1).bit_length() - 1)
+SECTOR_BYTES = 32
+_COSTLY_OPS = (*MATH_UNARY, *MATH_BINARY, "div", "quot", "rem")
 
 
 def schedule(kernel: Kernel, facts: Facts, limits: Limits, options: Schedule) -> Plan:
@@ -53,21 +35,25 @@ class _Scheduler:
         self.traffic = Traffic(kernel, facts)
         self.order = self.traffic.fastest_first
         self.parallel = [axis for axis in self.order if axis not in kernel.fold_axes]
-        leaf_words = [sum(leaf.dtype.itemsize // 4 for leaf in fold.operands) for fold in kernel.folds]
-        self.words = max(1, self.traffic.loaded_words, *leaf_words)
+        self.held = {axis: self._bucket(axis) for axis in kernel.fold_axes}
+        leaf_bytes = (sum(leaf.dtype.itemsize for leaf in fold.operands) for fold in kernel.folds)
+        # Leaves are made and used up a few at a time, where loads are all in flight at once.
+        self.element_bytes = max(1, self.traffic.loaded_bytes, max(leaf_bytes, default=0) // 2)
 
     def _bucket(self, axis: Axis) -> int:
         return self.facts.bucket(axis.size)
 
-    def _per_thread(self, shape: Shape) -> int:
-        return min(MOST_ELEMENTS_A_THREAD, _floor_power_of_two(shape.words // self.words))
-
     def _capacity(self, shape: Shape) -> int:
-        return (self.options.warps or shape.warps) * WARP * self._per_thread(shape)
+        return (self.options.warps or shape.warps) * WARP * shape.per_thread(self.element_bytes)
+
+    def _fills(self, width: int, times: float = 1) -> bool:
+        """Whether tiles of this width make about `times` blocks for each multiprocessor."""
+        blocks = int(0.9 * times * self.limits.multiprocessors)
+        return self.facts.at_least(product(axis.size for axis in self.parallel), blocks * width)
 
     def _spread(self, width: int) -> dict[Axis, int]:
         """Shares `width` among the parallel axes, fastest first, leaving some for every contiguous one."""
-        extents = {}
+        extents: dict[Axis, int] = {}
         for axis in self.parallel:
             waiting = [each for each in self.traffic.contiguous if each in self.parallel and each not in extents]
             share = 1 << (width.bit_length() // 2) if len(waiting) > 1 else width
@@ -77,80 +63,122 @@ class _Scheduler:
         return extents
 
     def plan(self) -> Plan:
+        if self.limits.has_dot and (self.kernel.has_loops or prod(self.held.values()) <= 128):
+            products, sides = matrix_products(self.kernel)
+            if products:
+                extents = {axis: self._bucket(axis) if axis in sides else 1 for axis in self.parallel}
+                plan = self._laid_out("persistent", None, extents | self.held, shapes.MATRIX, shapes.MATRIX.warps)
+                return replace(plan, products=products)
         if not self.kernel.folds:
-            extents = self._spread(self.options.width or self._capacity(POINTWISE))
-            return Plan("pointwise", *self._dims(extents, None, POINTWISE))
-
+            extents = self._spread(self.options.width or self._capacity(shapes.POINTWISE))
+            return self._laid_out("pointwise", None, extents, shapes.POINTWISE)
         walked = longest(self.kernel.fold_axes, self.facts)
-        length = self._bucket(walked)
-        extents = {axis: self._bucket(axis) for axis in self.kernel.fold_axes if axis is not walked}
-        whole = prod(extents.values())
-        width = self.options.width or self._least_width(walked, whole)
-        blocks = -(-self.facts.bucket(product(axis.size for axis in self.parallel)) // width)
-        kind = self.options.kind or self._kind(walked, length, whole * width, blocks)
+        kind = "persistent" if self.kernel.has_loops else self.options.kind or self._kind(walked)
+        return {"persistent": self._persistent, "looped": self._looped, "split": self._split}[kind](walked)
 
-        if kind == "persistent":
-            shape, tile = PERSISTENT, length
-            width = self.options.width or min(width, max(1, self._capacity(LARGEST_PERSISTENT_MULTIPASS) // tile))
-        else:
-            has_few_blocks = blocks < 16 * self.limits.multiprocessors
-            shape = SPLIT if kind == "split" else LOOPED_FEW_BLOCKS if has_few_blocks else LOOPED
-            tile = self.options.tile or min(length, max(2, self._capacity(shape) // (whole * width)))
-        if kind == "persistent" and self.options.width is None:
-            width = max(width, self._capacity(shape) // (whole * tile))
-        extents |= {walked: tile} | self._spread(width)
-        if (elements := prod(extents.values())) > LARGEST_TILE:
-            raise ArgumentError(f"this {kind} schedule needs a tile of {elements} elements; the most is {LARGEST_TILE}")
-        layout = self._dims(extents, walked, shape)
-        if kind != "split":
-            return Plan(kind, *layout, prefetch=kind == "looped" and bool(self.options.prefetch))
+    # What kind of work this is
 
-        radix = self.options.radix or (32 if elements == tile else 4)
-        # A count of up to `tiles` has to fit the levels' digits.
-        levels = next(levels for levels in count(1) if radix**levels > length // tile)
-        lead = self.options.lead
-        if lead is None:
-            lead = LEAD_BYTES // (elements * 4 * max(1, self.traffic.loaded_words))
-        return Plan(kind, *layout, radix=radix, levels=levels, lead=lead)
+    def _whole(self, walked: Axis) -> int:
+        """The elements across the other folded axes."""
+        return prod(self.held.values()) // self.held[walked]
 
-    def _least_width(self, walked: Axis, whole: int) -> int:
-        """Enough neighbours along contiguous parallel axes to use whole cache lines."""
+    def _width(self, walked: Axis, columns: int) -> int:
+        """Up to `columns` neighbours along a parallel axis that is the fastest, or whole sectors of a lesser one."""
         neighbours = prod(self._bucket(axis) for axis in self.traffic.contiguous if axis in self.parallel)
-        line = CACHE_LINE // max(self.traffic.itemsizes)
-        return min(neighbours, line if self.order[0] in self.parallel else line // 4, max(1, 256 // whole))
+        wanted = columns if self.order[0] in self.parallel else SECTOR_BYTES // min(self.traffic.itemsizes)
+        return self.options.width or min(neighbours, wanted, max(1, 256 // self._whole(walked)))
 
-    def _kind(self, walked: Axis, length: int, across: int, blocks: int) -> Kind:
-        is_multipass = len(passes(self.kernel, walked, scans_are_immediate=True)) > 1
-        largest = self._capacity(LARGEST_PERSISTENT_MULTIPASS if is_multipass else LARGEST_PERSISTENT)
-        if length <= (self.options.tile or largest // across):
+    def _is_costly(self) -> bool:
+        eqns = (eqn for fold in self.kernel.folds if fold.op == "scan" for eqn in fold.detail.combine.eqns)
+        return sum(8 if eqn.primitive in _COSTLY_OPS else 1 for eqn in eqns) >= 16
+
+    def _serial_shape(self, walked: Axis) -> Shape | None:
+        """A shape of one warp, if arithmetic is the limit and there are rows enough to keep the GPU busy that way."""
+        if self.order[0] is not walked or not self._fills(1, times=8):
+            return None
+        if self.traffic.expansion >= 4 and 1 < self._whole(walked) <= 128:
+            return shapes.EXPANDING
+        return shapes.COSTLY_COMBINE if self._is_costly() and self._whole(walked) == 1 else None
+
+    def _kind(self, walked: Axis) -> Kind:
+        length, whole = self.held[walked], self._whole(walked)
+        if self.options.tile is not None and length <= self.options.tile:
             return "persistent"
-        is_short = length * across <= MOST_STEPS_BEFORE_SPLIT * self._capacity(LOOPED_FEW_BLOCKS)
-        return "looped" if is_short or blocks >= self.limits.multiprocessors else "split"
+        sweeps = passes(self.kernel, walked, scans_are_immediate=True)
+        has_scans = any(fold.op == "scan" for fold in self.kernel.folds)
+        # Holding the axis saves a second read, which is worth a narrower tile.
+        elements = length * whole * self._width(walked, shapes.SPLIT_COLUMNS if len(sweeps) == 1 else 8)
+        largest = shapes.LONGEST_SINGLE_PASS if len(sweeps) == 1 and has_scans else shapes.LONGEST_PERSISTENT
+        serial = self._serial_shape(walked) if len(sweeps) == 1 else None
+        if self.options.tile is None and elements <= self._capacity(serial or largest):
+            return "persistent"
+        if serial or elements <= shapes.MOST_STEPS_BEFORE_SPLIT * self._capacity(shapes.LOOPED_FEW_ROWS):
+            is_reread = len(sweeps) > 1 and self._fills(1)
+        else:
+            if not self._fills(self._width(walked, shapes.COLUMNS // 2)):
+                return "split"
+            is_reread = len(sweeps) > 1
+        # Split passes follow each other closely enough to find a row still in the cache.
+        fits_cache = self.order[0] is walked and elements * self.element_bytes <= shapes.LONGEST_CACHED_ROW
+        return "split" if is_reread and fits_cache and whole == 1 else "looped"
 
-    def _dims(
-        self, extents: dict[Axis, int], walked: Axis | None, shape: Shape
-    ) -> tuple[dict[Axis, Dim], Axis | None, int]:
-        """Hands out lanes, then warps, to the fastest axes first. Each thread holds what remains."""
+    # The three kinds
+
+    def _persistent(self, walked: Axis) -> Plan:
+        held = prod(self.held.values())
+        room = max(1, self._capacity(shapes.LONGEST_PERSISTENT) // held)
+        width = max(min(self._width(walked, shapes.SPLIT_COLUMNS), room), self._capacity(shapes.PERSISTENT) // held)
+        extents = self.held | self._spread(self.options.width or width)
+        return self._laid_out("persistent", walked, extents, shapes.PERSISTENT)
+
+    def _tiled(self, kind: Kind, walked: Axis, shape: Shape, width: int, vector: int | None = None) -> Plan:
+        extents = self._spread(width)
+        room = self._capacity(shape) // (self._whole(walked) * prod(extents.values()))
+        tile = self.options.tile or min(self.held[walked], max(2, room))
+        return self._laid_out(kind, walked, extents | self.held | {walked: tile}, shape, vector=vector)
+
+    def _looped(self, walked: Axis) -> Plan:
+        width, vector, shape = self._width(walked, shapes.COLUMNS), None, self._serial_shape(walked)
+        if shape is shapes.EXPANDING:
+            width = self.options.width or next(n for n in (shapes.SHARING_ROWS, 2, 1) if self._fills(n, times=8))
+        elif shape is shapes.COSTLY_COMBINE:
+            vector = shape.elements
+        elif self.order[0] in self.parallel:
+            shape = shapes.LOOPED_COLUMNS
+            width = width if self._fills(width) else self._width(walked, shapes.COLUMNS // 2)
+            vector = width // WARP or None  # a warp lies across the columns, and each lane folds serially
+        else:
+            shape = shapes.LOOPED if self._fills(width, times=4) else shapes.LOOPED_FEW_ROWS
+        return replace(self._tiled("looped", walked, shape, width, vector), prefetch=self.options.prefetch is not False)
+
+    def _split(self, walked: Axis) -> Plan:
+        plan = self._tiled("split", walked, shapes.SPLIT, self._width(walked, shapes.SPLIT_COLUMNS))
+        tile, elements = plan.dims[walked].extent, prod(dim.extent for dim in plan.dims.values())
+        radix = self.options.radix or (32 if elements == tile else 8)
+        # A count of up to all the tiles has to fit the levels' digits.
+        levels = next(levels for levels in count(1) if radix**levels > self.held[walked] // tile)
+        gaps = max(1, len(passes(self.kernel, walked, scans_are_immediate=False)) - 1)
+        lead = shapes.LEAD_BYTES // (gaps * elements * max(2, self.traffic.loaded_bytes))
+        return replace(plan, radix=radix, levels=levels, lead=lead if self.options.lead is None else self.options.lead)
+
+    def _laid_out(
+        self,
+        kind: Kind | Literal["pointwise"],
+        walked: Axis | None,
+        extents: dict[Axis, int],
+        shape: Shape,
+        warps: int | None = None,
+        vector: int | None = None,
+    ) -> Plan:
         elements = prod(extents.values())
-        per_thread = self._per_thread(shape)
-        if elements > self._capacity(shape):
-            per_thread = self._per_thread(LARGEST_PERSISTENT)
-        warps = min(self.options.warps or min(32, elements // (WARP * per_thread)), elements // WARP) or 1
-        vector = self.options.vector or VECTOR_BYTES // max(self.traffic.itemsizes)
+        if warps is None and elements > LARGEST_TILE:
+            raise UnsupportedError(f"a {kind} kernel would need a tile of {elements} elements; {LARGEST_TILE} fit")
+        if warps is None:
+            warps = elements // (WARP * shape.per_thread(self.element_bytes))
+            # A full block leaves each thread only 64 registers.
+            warps = min(warps, 32 if elements > self._capacity(shapes.LONGEST_PERSISTENT) // 2 else 16)
+        warps = max(1, min(self.options.warps or warps, elements // WARP))
+        vector = self.options.vector or vector or VECTOR_BYTES // max(self.traffic.itemsizes)
         vector = min(vector, next_power_of_two(elements // (warps * WARP)))
-
-        tiled = [axis for axis in self.order if extents[axis] > 1 or axis in self.kernel.fold_axes]
-        letters = (f"{letter}{n or ''}" for n in count() for letter in ascii_lowercase[8:18])
-        names = {axis: "t" if axis is walked else next(letters) for axis in reversed(self.order)}
-        dims = {axis: Dim(name) for axis, name in names.items()}
-        lanes_used = warps_used = 1
-        for place, axis in enumerate(tiled):
-            run = min(vector, extents[axis]) if place == 0 else 1
-            lanes = min(WARP // lanes_used, extents[axis] // run)
-            across = min(warps // warps_used, extents[axis] // (run * lanes))
-            rest = extents[axis] // (run * lanes * across)
-            run, rounds = (run, rest) if place == 0 else (rest, 1)
-            where = len(tiled) - 1 - place
-            dims[axis] = Dim(names[axis], where, run, lanes, rounds, across, lanes_used, warps_used * WARP)
-            lanes_used, warps_used = lanes_used * lanes, warps_used * across
-        return dims, walked, warps_used
+        dims = lay_out(self.order, extents, self.held, walked, warps, vector)
+        return Plan(kind, dims, walked, prod(dim.warps for dim in dims.values()))

@@ -43,8 +43,7 @@ class Traffic:
         rest = sorted((axis for axis in kernel.axes if axis not in self.contiguous), key=distance)
         self.fastest_first = self.contiguous + rest
         self.itemsizes = [access.dtype.itemsize for access in accesses if 32 * volume(access) >= volume(accesses[0])]
-        self.loaded_words = sum(
-            max(1, access.dtype.itemsize // 4)
-            for access in accesses
-            if access.op == "load" and len(access.axes) == len(kernel.axes)
-        )
+        # For each element of the iteration space: the bytes loaded, and how many there are to one in memory.
+        space = prod(facts.bucket(axis.size) for axis in kernel.axes)
+        self.loaded_bytes = sum(volume(access) for access in accesses if access.op == "load") // space
+        self.expansion = space // max(volume(access) // access.dtype.itemsize for access in accesses)

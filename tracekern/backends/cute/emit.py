@@ -110,6 +110,8 @@ class CuteWriter(Writer):
                 arguments += [f"vector={attributes['vector']}"] * (attributes["vector"] > 1)
                 arguments += ["last=True"] * attributes["last"]
                 return f"memory.{let.op}({', '.join(arguments)})"
+            case "add_at" | "max_at":
+                return f"memory.{let.op}({self.text(attributes['pointer'].value)}, {{0}}, {{2}}, {{1}})"
             case "publish":
                 return f"memory.publish({self.text(attributes['pointer'].value)}, {{0}}, {{1}})"
             case "check":

@@ -1,13 +1,15 @@
 """Global memory, for generated CuTe kernels: vector loads and stores, and a split kernel's board."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from operator import and_
 from typing import Any
 
 import cutlass
+import numpy as np
 from cutlass import Int8, Int16, Int32, Int64, Vector, cute
 from cutlass._mlir import ir
+from cutlass._mlir.dialects import llvm
 from cutlass.cutlass_dsl import if_generate
 
 from tracekern.backends.cute.ops import constant, select
@@ -30,18 +32,43 @@ def _eviction(last: bool) -> dict[str, str]:
     return {"cop": "cs"} if last else {}
 
 
+class _Loaded(Tile):
+    """Stays in the words that it came in until it is used: unpacking a prefetched tile would wait for its loads."""
+
+    def __init__(self, dims: tuple[Dim, ...], dtype: Any, words: Sequence[Scalar]) -> None:
+        self.dims, self._dtype, self._words = dims, dtype, words
+
+    @property
+    def registers(self) -> np.ndarray:  # type: ignore[override]
+        return spread(gathered(self.dims, _unpacked(self._words, self._dtype)), self.dims)
+
+    def __extract_mlir_values__(self) -> list[Any]:
+        return [word.ir_value() for word in self._words]
+
+    def __new_from_mlir_values__(self, values: Sequence[Any]) -> Tile:
+        return _Loaded(self.dims, self._dtype, list(map(type(self._words[0]), values)))
+
+
+def _unpacked(words: Sequence[Scalar], dtype: Any) -> Iterator[Scalar]:
+    word = type(words[0])
+    for first in range(0, len(words), step := max(1, dtype.width // word.width)):
+        yield from map(
+            dtype, Vector.from_elements(tuple(words[first : first + step]), word).bitcast(dtype).to_elements()
+        )
+
+
 def load(pointer: Any, offsets: Any, mask: Any = None, vector: int = 1, last: bool = False) -> Tile | Scalar:
     """A masked lane reads the buffer's first vector instead: with no branch, all loads are in flight together."""
-    dims, dtype, scalars = dims_of(offsets), pointer.dtype, []
-    word, count = _words(dtype, vector)
+    dims, words = dims_of(offsets), []
+    word, count = _words(pointer.dtype, vector)
     for (offset, *_), (is_wanted, *_) in zip(_vectors(offsets, dims, vector), _vectors(mask, dims, vector)):
         address = pointer + (offset if mask is None else select(is_wanted, offset, constant(0, type(offset))))
         if count == 1:
-            words = Vector.from_elements((cute.arch.load(address, word, **_eviction(last)),), word)
+            words.append(cute.arch.load(address, word, **_eviction(last)))
         else:
-            words = Vector(cute.arch.load(address, ir.VectorType.get([count], word.mlir_type), **_eviction(last)))
-        scalars += map(dtype, words.bitcast(dtype).to_elements())
-    return gathered(dims, scalars)
+            loaded = cute.arch.load(address, ir.VectorType.get([count], word.mlir_type), **_eviction(last))
+            words += map(word, Vector(loaded).to_elements())
+    return _Loaded(dims, pointer.dtype, words) if dims else next(_unpacked(words, pointer.dtype))
 
 
 def _is_owner(dims: Sequence[Dim]) -> Scalar:
@@ -61,6 +88,20 @@ def store(pointer: Any, offsets: Any, values: Any, mask: Any = None, vector: int
         if_generate(is_owner if mask is None else is_owner & is_wanted, write)
 
 
+def _update(atomic: Callable[..., Any], pointer: Any, offsets: Any, values: Any, mask: Any) -> None:
+    dims = dims_of(offsets)
+    is_owner = _is_owner(dims)
+
+    def write(offset: Scalar, value: Scalar) -> None:
+        atomic(pointer + offset, value, sem="relaxed", scope="gpu")
+
+    for offset, value, is_wanted in zip(*(spread(each, dims).flat for each in (offsets, values, mask))):
+        if_generate(is_owner & is_wanted, partial(write, offset, value))
+
+
+add_at, max_at = partial(_update, cute.arch.atomic_add), partial(_update, cute.arch.atomic_max)
+
+
 def flip_vectors(value: Tile, vector: int) -> Tile:
     return gathered(value.dims, value.registers.reshape(-1, vector)[:, ::-1].flat)
 
@@ -70,27 +111,26 @@ def publish(board: Any, offsets: Any, words: Any) -> None:
 
     def write() -> None:
         for offset, word in zip(spread(offsets, dims).flat, spread(words, dims).flat):
-            cute.arch.store(board + offset, word, sem="relaxed", scope="gpu")
+            cute.arch.atomic_exch(board + offset, word, sem="relaxed", scope="gpu")
 
     if_generate(_is_owner(dims), write)
 
 
+# Predicated by hand: behind branches, each load would wait for the one before it.
+_POLL = f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b64 $0, {READY}; @p ld.relaxed.gpu.global.b64 $0, [$1]; }}"
+
+
 def _poll(slots: Sequence[tuple[Any, Scalar]]) -> tuple[Scalar, ...]:
+    operands = ([address.toint().ir_value(), Int32(is_wanted).ir_value()] for address, is_wanted in slots)
     return tuple(
-        if_generate(
-            is_wanted,
-            partial(cute.arch.load, address, Int64, sem="relaxed", scope="gpu"),
-            partial(constant, READY, Int64),
-            return_types=[Int64],
-        )
-        for address, is_wanted in slots
+        Int64(llvm.inline_asm(Int64.mlir_type, each, _POLL, "=&l,l,r", has_side_effects=True)) for each in operands
     )
 
 
 @cute.jit
 def _spin(poll: cutlass.Constexpr) -> tuple[Scalar, ...]:
     words = poll()
-    while reduce(and_, words) < READY:
+    while cute.arch.vote_any_sync(reduce(and_, words) < READY):  # the warp stays together, for the shuffles to come
         words = poll()
     return words
 

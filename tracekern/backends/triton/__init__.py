@@ -12,11 +12,12 @@ from tracekern.backends.triton.emit import TritonWriter
 from tracekern.backends.triton.interpreter import interpreted
 from tracekern.lower.program import TileProgram
 from tracekern.program import Launch
-from tracekern.schedule.plan import WARP
+from tracekern.schedule.plan import WARP, Limits
 
 
 class TritonBackend(KernelBackend):
     name = "triton"
+    limits = Limits(has_dot=True)
 
     def why_not(self, device: torch.device) -> str | None:
         return None if device.type in ("cuda", "cpu") else f"it runs on CUDA and CPU tensors, not on {device.type}"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tracekern.backends.source import INFIX, Writer, as_tuple, is_negative_zero, number
-from tracekern.graph.ops import HALVES, MATH_BINARY, MATH_UNARY
+from tracekern.graph.ops import FLOATS, HALVES, MATH_BINARY, MATH_UNARY
 from tracekern.lower.program import READY, Let, TileProgram, Value, lets
 from tracekern.schedule.plan import Dim
 
@@ -132,6 +132,8 @@ class TritonWriter(Writer):
                 return f"{{0}}.to(tl.{dtype_name(let.results[0].dtype)}, bitcast=True)"
             case "not" if dtype == torch.uint8:  # the interpreter's `~` overflows
                 return "{0} ^ 255"
+            case "eq" | "ne" | "lt" | "le" | "gt" | "ge" if let.operands[0].dtype in FLOATS and not let.results[0].dims:
+                return f"tl.where({OPS[let.op]}, True, False)"  # the interpreter takes a bare one for a float
             case "arange":
                 return self._positions(attributes["dim"])
             case "broadcast":
@@ -145,12 +147,31 @@ class TritonWriter(Writer):
                 arguments += ["{2}"] * (let.op == "store") + ["{1}"] * (not let.operands[1].constant)
                 arguments += ["eviction_policy='evict_first'"] * attributes["last"]
                 return f"tl.{let.op}({', '.join(arguments)})"
+            case "add_at" | "max_at":
+                address, mask = (
+                    f"{self.text(attributes['pointer'].value)} + {{0}}",
+                    "{1}, " * (not let.operands[1].constant),
+                )
+                return f"tl.atomic_{let.op.removesuffix('_at')}({address}, {{2}}, {mask}sem='relaxed')"
+            case "dot":
+                return self._dot(let)
             case "publish":
                 return f"tl.atomic_xchg({self.text(attributes['pointer'].value)} + {{0}}, {{1}}, sem='relaxed')"
             case "check":
                 return f"tiles.check({{0}}, {attributes['message']!r})"
         tables = [FLOAT32_OPS] * (dtype == torch.float32) + [FLOAT_OPS] * bool(dtype and dtype.is_floating_point)
         return next((table[let.op] for table in (*tables, OPS) if let.op in table), None)
+
+    def _dot(self, let: Let) -> str:
+        inner, (rows, columns) = let.attributes["dim"], let.results[0].dims
+
+        def matrix(*dims: Dim) -> str:
+            n, operand = next((n, each) for n, each in enumerate(let.operands) if set(each.dims) == set(dims))
+            flat = f"tl.reshape({{{n}}}, {[dim.extent for dim in operand.dims]})"
+            return flat if operand.dims == dims else f"tl.trans({flat})"
+
+        product = f"tiles.dot({matrix(rows, inner)}, {matrix(inner, columns)})"
+        return f"tl.reshape({product}, {self._shape(let.results[0].dims)})"
 
     def _shift(self, dim: Dim, reverse: bool, dims: Sequence[Dim]) -> str:
         source = f"(({self._positions(dim)} {'+' if reverse else '-'} 1) & {dim.extent - 1})"

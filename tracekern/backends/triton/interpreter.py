@@ -43,6 +43,11 @@ def _from_bfloat16(x: Any) -> Any:
     return _tensor(torch.tensor(x.handle.data).view(torch.bfloat16).float().numpy(), tl.float32, x)
 
 
+def _dot(x: Any, y: Any) -> Any:
+    x, y = (_from_bfloat16(each) if each.dtype == tl.bfloat16 else each.to(tl.float32) for each in (x, y))
+    return _with_torch(torch.matmul, x, y)
+
+
 def _check(condition: Any, message: str) -> None:
     if not condition.handle.data.all():
         raise BadIndexError(message)
@@ -64,15 +69,13 @@ def _load(source: str, **replacements: Any) -> ModuleType:
 @cache
 def _tiles() -> ModuleType:
     casts = {"to_bfloat16": _to_bfloat16, "from_bfloat16": _from_bfloat16}
-    return _load(inspect.getsource(tiles), check=_check, fast_exp2=_LIBDEVICE.exp2, **casts)
+    return _load(inspect.getsource(tiles), check=_check, dot=_dot, fast_exp2=_LIBDEVICE.exp2, **casts)
 
 
 def interpreted(launch: Launch) -> Launcher:
     kernel = _load(launch.source, tiles=_tiles(), libdevice=_LIBDEVICE).KERNEL
     # Arguments go in with their types, or the interpreter would narrow each float to float32.
-    types = [
-        (np.uint64, tl.pointer_type(getattr(tl, dtype_name(each.value.dtype)))) for each in launch.program.pointers
-    ]
+    types = [("uint64", tl.pointer_type(getattr(tl, dtype_name(each.value.dtype)))) for each in launch.program.pointers]
     types += [(name := dtype_name(each.value.dtype), getattr(tl, name)) for each in launch.program.scalars]
 
     def launcher(blocks: int, stream: int, *arguments: float) -> None:

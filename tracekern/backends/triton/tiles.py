@@ -45,6 +45,11 @@ def is_pending(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dot(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.dot(x, y, input_precision="ieee")
+
+
+@triton.jit
 def fast_exp2(x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 

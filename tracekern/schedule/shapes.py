@@ -1,0 +1,37 @@
+"""The block shapes that the default schedule picks from. They were measured on an H100."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A block's warps, and the most bytes and elements that each thread holds."""
+
+    warps: int
+    bytes: int
+    elements: int
+
+    def per_thread(self, element_bytes: int) -> int:
+        fitting = max(1, self.bytes // element_bytes)
+        return min(self.elements, 1 << fitting.bit_length() - 1)
+
+
+POINTWISE = Shape(4, 64, 16)
+MATRIX = Shape(4, 128, 32)
+PERSISTENT = Shape(4, 64, 16)
+LONGEST_SINGLE_PASS = Shape(16, 64, 16)  # beyond this, a scan that reads its data once is better off looped
+LONGEST_PERSISTENT = Shape(32, 128, 32)
+LOOPED = Shape(8, 64, 8)
+LOOPED_FEW_ROWS = Shape(16, 64, 16)
+LOOPED_COLUMNS = Shape(4, 256, 64)
+# Where arithmetic is the limit, one warp has no barriers, and long runs leave few combines between lanes.
+COSTLY_COMBINE = Shape(1, 128, 16)
+EXPANDING = Shape(1, 256, 64)
+SPLIT = Shape(4, 256, 64)
+
+COLUMNS = 64  # of a looped tile across an outer axis, or half as many where that is needed to fill the GPU
+SPLIT_COLUMNS = 32
+SHARING_ROWS = 4  # of an expanding tile, which share the loads that don't vary across them
+MOST_STEPS_BEFORE_SPLIT = 8
+LEAD_BYTES = 5 << 20  # far enough for a prefix to be ready, and near enough for the data to still be in L2
+LONGEST_CACHED_ROW = 4 << 20
