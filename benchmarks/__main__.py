@@ -78,7 +78,16 @@ def mean_speedup(rows: Sequence[Row], backend: str) -> str:
 
 
 def print_line(first: str, cells: Sequence[str]) -> None:
-    print(f"| {first:17} | {cells[0]:>6} |", *(f"{text:>17} |" for text in cells[1:]), flush=True)
+    print(f"| {first:18} | {cells[0]:>6} |", *(f"{text:>17} |" for text in cells[1:]), flush=True)
+
+
+def print_first_calls(rows: Sequence[Row], contestants: Sequence[str]) -> None:
+    print("\nSeconds for the first call. That is the whole compilation only with --workers 0 and empty caches.\n")
+    print_line("workload", ["", *contestants])
+    print_line("---", ["--:"] * (1 + len(contestants)))
+    for row in rows:
+        seconds = {each: m.first_call_seconds for each, m in row.measurements.items()}
+        print_line(row.name, ["", *(f"{seconds[each]:.1f}" if seconds.get(each) else "" for each in contestants)])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -108,6 +117,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.peers:
         means = [mean_speedup(rows, backend) for backend in options.backends]
         print_line("geometric mean", ["", *means, *[""] * len(options.peers)])
+    print_first_calls(rows, contestants)
     print(f"\nCompiled ahead for {compiled - start:.0f} s, measured for {time.perf_counter() - compiled:.0f} s.")
     return int(any(row.measurements[backend].failure for row in rows for backend in options.backends))
 

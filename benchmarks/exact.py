@@ -17,13 +17,47 @@ def recurrence(a: Tensor, b: Tensor, dim: int, reverse: bool = False) -> Tensor:
     """`h = a * h + b`, by doubling the span that each position covers."""
     if reverse:
         return recurrence(a.flip(dim), b.flip(dim), dim).flip(dim)
-    a, b = (x.to(torch.float64, copy=True).movedim(dim, 0) for x in (a, b))
+    a, b = (x.to(torch.promote_types(x.dtype, torch.float64), copy=True).movedim(dim, 0) for x in (a, b))
     span = 1
     while span < len(a):
         b[span:] += a[span:] * b[:-span]
         a[span:] = a[span:] * a[:-span]
         span *= 2
     return b.movedim(0, dim)
+
+
+def matrix_recurrence(A: Tensor, b: Tensor) -> Tensor:
+    """`h = A @ h + b` along the dim before the matrices', likewise."""
+    A, b = (x.to(torch.float64, copy=True).movedim(-3, 0) for x in (A, b[..., None]))
+
+    def times(x: Tensor, y: Tensor) -> Tensor:  # a library's batched product is slow on tiny matrices
+        return (x[..., None] * y[..., None, :, :]).sum(-2)
+
+    span = 1
+    while span < len(A):
+        b[span:] += times(A[span:], b[:-span])
+        A[span:] = times(A[span:], A[:-span])
+        span *= 2
+    return b.movedim(0, -3)[..., 0]
+
+
+def kalman(ys: Tensor, *model: Tensor) -> tuple[Tensor, Tensor]:
+    """The textbook filter. Its covariance ignores the data, so a loop finds it, and stops once it has settled."""
+    F, Q, H, R, mean, P = (x.double().cpu() for x in model)
+    steps: list[tuple[Tensor, Tensor, Tensor]] = []
+    while len(steps) < len(ys):
+        before, P = P, F @ P @ F.T + Q
+        K = P @ H.T @ torch.linalg.inv(H @ P @ H.T + R)
+        P = P - K @ H @ P
+        P = (P + P.T) / 2
+        steps.append((F - K @ H @ F, K, P))
+        if (P - before).norm() < 1e-13 * P.norm():
+            break
+    at = torch.arange(len(ys), device=ys.device).clamp(max=len(steps) - 1)
+    A, gains, covariances = (torch.stack(each).to(ys.device)[at] for each in zip(*steps))
+    b = (gains * ys[:, None]).sum(-1)
+    b[0] += A[0] @ mean.to(ys.device)
+    return matrix_recurrence(A, b), covariances
 
 
 def cumsum(x: Tensor, dim: int) -> Tensor:
@@ -43,6 +77,10 @@ def selective_scan(u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Te
     return y
 
 
+def _kind(x: Tensor) -> tuple[bool, bool]:
+    return x.is_floating_point(), x.is_complex()
+
+
 def error(result: Result, answer: Result, tolerance: float) -> float:
     """The worst error as a share of its bound: above 1 is wrong.
 
@@ -51,10 +89,10 @@ def error(result: Result, answer: Result, tolerance: float) -> float:
     """
     worst = 0.0
     for got, want in zip(leaves(result), leaves(answer), strict=True):
-        if got.shape != want.shape or got.is_floating_point() != want.is_floating_point():
+        if got.shape != want.shape or _kind(got) != _kind(want):
             return math.inf
-        if want.is_floating_point():
-            bound = torch.finfo(got.dtype).eps * want.abs() + tolerance * want.square().mean().sqrt()
+        if any(_kind(want)):
+            bound = torch.finfo(got.dtype).eps * want.abs() + tolerance * want.abs().square().mean().sqrt()
             worst = max(worst, ((got - want).abs() / bound).nan_to_num(math.inf, math.inf).max().item())
         elif not torch.equal(got, want):
             return math.inf
@@ -63,6 +101,6 @@ def error(result: Result, answer: Result, tolerance: float) -> float:
 
 def same_bits(first: Result, second: Result) -> bool:
     return all(
-        torch.equal(x.flatten().view(torch.uint8), y.flatten().view(torch.uint8))
+        torch.equal(x.contiguous().flatten().view(torch.uint8), y.contiguous().flatten().view(torch.uint8))
         for x, y in zip(leaves(first), leaves(second), strict=True)
     )

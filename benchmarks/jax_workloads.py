@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from benchmarks.workloads import affine
+from benchmarks import matrices
+from benchmarks.workloads import WORKLOADS, affine, segment_count
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPU is shared with torch
 jax.config.update("jax_enable_x64", True)  # for int64 indices
@@ -40,8 +41,25 @@ def selective_scan(u: Array, dt: Array, A: Array, B: Array, C: Array) -> Array:
     return (state * C[:, None]).sum(2).astype(u.dtype)
 
 
+def biquad(x: Array, a1: Array, a2: Array) -> Array:
+    return matrices.biquad_by_hand(x, a1, a2, lambda combine, xs, dim: lax.associative_scan(combine, xs, axis=dim), jnp)
+
+
+@jax.default_matmul_precision("highest")  # the default rounds float32 operands to 10 bits
+def kalman(ys: Array, F: Array, Q: Array, H: Array, R: Array, mean: Array, covariance: Array) -> Any:
+    join, zero = partial(matrices.kalman_join, jnp, jnp.eye(len(F), dtype=F.dtype)), jnp.zeros_like(F)
+    prior, steps = (zero, mean, covariance, zero[0], zero), matrices.kalman_steps(jnp, ys, F, Q, H, R)
+    steps = [jnp.broadcast_to(x, (len(ys), *like.shape)) for x, like in zip(steps, prior)]
+    steps = tuple(x.at[0].set(first) for x, first in zip(steps, join(prior, [x[0] for x in steps])))
+    return lax.associative_scan(jax.vmap(join), steps)[1:3]
+
+
 def softmax(x: Array) -> Array:
     return jax.nn.softmax(x.astype(jnp.float32), 1).astype(x.dtype)
+
+
+def segment_sum(x: Array, ids: Array) -> Array:
+    return jax.ops.segment_sum(x, ids, segment_count(len(x)), indices_are_sorted=True)
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -57,7 +75,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ema_1d": partial(recurrence, axis=0),
     "mingru": mingru,
     "returns_reverse": lambda reward, done: recurrence(0.99 * (~done).astype(jnp.float32), reward, 0, reverse=True),
+    "biquad": biquad,
+    "lru": partial(recurrence, axis=1),
+    "kalman": kalman,
     "selective_scan": selective_scan,
+    **{name: segment_sum for name in WORKLOADS if name.startswith("segment_sum")},
     "softmax": softmax,
     "softmax_long": softmax,
     "argmax_rows": partial(jnp.argmax, axis=1),

@@ -45,9 +45,9 @@ def _torch_scan(combine: Callable[..., Any], xs: Inputs, dim: int, reverse: bool
 def function(name: str, contestant: str) -> Callable[..., Any]:
     workload = WORKLOADS[name]
     if contestant == "torch":
-        return workload.fn
+        return workload.in_torch or workload.fn
     if contestant == "torch.compile":
-        fn = partial(workload.fn, scan=_torch_scan) if workload.custom_scan else workload.fn
+        fn = partial(function(name, "torch"), scan=_torch_scan) if workload.custom_scan else function(name, "torch")
         torch.compiler.reset()  # workloads share code objects, whose recompilations torch limits
         return torch.compile(fn, dynamic=False, fullgraph=True)
     if contestant == "jax":

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tracekern as tk
-from benchmarks import exact
+from benchmarks import exact, matrices
 
 Scan = Callable[..., Any]
 Inputs = tuple[Tensor, ...]
@@ -26,9 +26,13 @@ class Workload:
     custom_scan: bool = False  # torch has no op for it, and `fn` takes the scan to use as `scan=`
     tolerance: float = 2e-4  # see `exact.error`
     host_bound: bool = False  # what counts is the host's time per call
+    in_torch: Callable[..., Any] | None = None  # what torch and torch.compile run, where `fn` is not for them
+    jax_only: bool = False  # torch's fused scan cannot express it
 
     @property
     def peers(self) -> tuple[str, ...]:
+        if self.jax_only:
+            return ("jax",)
         return ("torch.compile", "jax") if self.custom_scan else ("torch", "torch.compile", "jax")
 
     def make_inputs(self, device: torch.device | str, scale: float = 1.0) -> Inputs:
@@ -75,12 +79,32 @@ def selective_scan(u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, scan:
     return (state * C[:, None].float()).sum(2).to(u.dtype)
 
 
+def lru(decay: Tensor, x: Tensor) -> Tensor:
+    return tk.associative_scan(affine, (decay, x), 1)[1]
+
+
+def segment_count(rows: int) -> int:
+    return (rows + 15) // 16
+
+
+def segment_sum(x: Tensor, ids: Tensor) -> Tensor:
+    return tk.segment_reduce("sum", x, ids, segment_count(x.shape[0]))
+
+
+def index_add(x: Tensor, ids: Tensor) -> Tensor:
+    return x.new_zeros(segment_count(x.shape[0]), x.shape[1]).index_add_(0, ids, x)
+
+
 def _normal(*shape: int, dtype: torch.dtype = torch.float32) -> Inputs:
     return (torch.randn(shape, dtype=dtype),)
 
 
 def _ema_inputs(*shape: int) -> Inputs:
     return 1 - 1e-3 * torch.rand(shape) ** 4, torch.randn(shape)
+
+
+def _lru_inputs(*shape: int) -> Inputs:
+    return torch.polar(*_ema_inputs(*shape)), torch.randn(shape, dtype=torch.complex64)
 
 
 def _mingru_inputs(*shape: int) -> Inputs:
@@ -96,6 +120,16 @@ def _selective_scan_inputs(batch: int, channels: int, length: int, states: int =
     A = -torch.exp(7 * torch.rand(channels, states) - 4.5)
     B, C = torch.randn(batch, states, length), torch.randn(batch, states, length)
     return u.bfloat16(), dt.bfloat16(), A, B.bfloat16(), C.bfloat16()
+
+
+def _segment_inputs(rows: int, width: int, spread: Callable[[Tensor], Tensor] = lambda ids: ids) -> Inputs:
+    """Sixteenths add exactly, so a peer that adds a million rows one by one is still right."""
+    return (16 * torch.randn(rows, width)).round() / 16, spread(torch.randint(segment_count(rows), (rows,))).sort()[0]
+
+
+def _segment_sum(rows: int, width: int, **options: Any) -> Workload:
+    draw = partial(_segment_inputs, width=width, **options)
+    return Workload(segment_sum, (rows,), draw, lambda x, ids: index_add(x.double(), ids), in_torch=index_add)
 
 
 def _cumsum(shape: tuple[int, ...], dim: int, host_bound: bool = False) -> Workload:
@@ -127,6 +161,15 @@ WORKLOADS: dict[str, Workload] = {
     "returns_reverse": _custom(
         returns, (4096, 16384), _returns_inputs, lambda reward, done: exact.recurrence(0.99 * ~done, reward, 0, True)
     ),
+    "biquad": _custom(
+        matrices.biquad,
+        (64, 2**19),
+        matrices.biquad_inputs,
+        lambda *inputs: exact.matrix_recurrence(*matrices.biquad_maps(*inputs))[..., 0],
+        in_torch=matrices.biquad_by_hand,
+    ),
+    "lru": Workload(lru, (8, 8192, 512), _lru_inputs, partial(exact.recurrence, dim=1), jax_only=True),
+    "kalman": Workload(matrices.kalman, (2**20,), matrices.kalman_inputs, exact.kalman, jax_only=True),
     # The float32 error of each step's exp adds up over the thousands of steps that a slow state remembers.
     "selective_scan": _custom(
         selective_scan, (4, 2048, 4096), _selective_scan_inputs, exact.selective_scan, tolerance=2e-3
@@ -134,5 +177,11 @@ WORKLOADS: dict[str, Workload] = {
     "softmax": _torch_op(lambda x: torch.softmax(x, 1), (16384, 8192), torch.bfloat16),
     "softmax_long": _torch_op(lambda x: torch.softmax(x, 1), (1024, 131072), torch.bfloat16),
     "argmax_rows": _torch_op(lambda x: torch.argmax(x, 1), (16384, 8192)),
+    "segment_sum": _segment_sum(2**21, 32),
+    "segment_sum_w1": _segment_sum(3 * 2**23, 1),
+    "segment_sum_w3": _segment_sum(7 * 2**21, 3),
+    "segment_sum_w256": _segment_sum(2**18, 256),
+    "segment_sum_skewed": _segment_sum(2**21, 32, spread=lambda ids: ids.where(torch.rand(len(ids)) < 0.5, ids[0])),
+    "segment_sum_sparse": _segment_sum(2**21, 32, spread=lambda ids: ids // 100 * 100),
     "small_call": _cumsum((4, 256), 1, host_bound=True),
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 from tracekern.graph.ops import DTYPES, OPS
 from tracekern.graph.printer import dtype_name
 from tracekern.translate.decompositions import DECOMPOSITIONS
-from tracekern.translate.rules import RULES
+from tracekern.translate.rules import COMPLEX_RULES, RULES
 
 PAGE = Path(__file__).with_name("ops.md")
 KINDS = {
@@ -14,6 +14,7 @@ KINDS = {
     "factories": "Factories and copies",
     "views": "Views, joins and padding",
     "indexing": "Indexing",
+    "scatters": "Scatters",
     "cumulative": "Scans",
     "reductions": "Reductions and norms",
 }
@@ -38,11 +39,14 @@ fuses too. `print(tk.make_graph(fn)(*args))` shows what a function became.
 They fuse for {dtypes}. An op on float16 or bfloat16 computes in float32 and
 rounds its result once.
 
+These fuse for complex64 and complex128, `pow` only with an exponent of 0.5 or a whole one from -2 to 4: {complexes}.
+
 ## Ops that run in PyTorch
 
-- Everything that is not listed above, such as matrix products, convolutions, sorts and scatters.
-- Any op on another dtype, such as a complex one.
-- `index_put`, other than `x[mask] = number`.
+- Everything that is not listed above, such as matrix products, convolutions and sorts.
+- Any other op on complex numbers, and any op on another dtype.
+- `index_put` under a mask, other than `x[mask] = number`.
+- Scatters that multiply, and those that add floats under `torch.use_deterministic_algorithms(True)`.
 - An integer `pow` with a tensor as its exponent, unless the base is 2.
 - `linspace` in dtypes other than float32 and float64.
 - `view(dtype)` between dtypes of different widths, or to or from bool.
@@ -56,7 +60,7 @@ Each raises a `tk.TracekernError` that shows the line that used it.
 | Random numbers: `rand`, `dropout` in training | Draw them outside and pass them in |
 | A size that depends on the data: `nonzero`, `x[mask]`, `unique` | Keep the full size and mask with `torch.where` |
 | `as_strided` that leaves its tensor, or has a storage offset into an argument | Slice, or `unfold` |
-| In a combine, anything that is not pointwise | Do it before or after the scan |
+| In a combine of scalars, anything that is not pointwise | Pass [`element_ndim`](elements.md), or do it outside |
 
 ## Pointwise primitives
 
@@ -91,6 +95,7 @@ def render():
     return TEMPLATE.format(
         rules="\n".join(f"| {kind} | {aten_names(by_module[module])} |" for module, kind in KINDS.items()),
         decompositions=aten_names(DECOMPOSITIONS),
+        complexes=aten_names(COMPLEX_RULES),
         dtypes=", ".join(str(dtype).removeprefix("torch.") for dtype in DTYPES),
         primitives="\n".join(f"| {listed(names)} | {dtypes} |" for dtypes, names in by_dtypes.items()),
     )

@@ -127,6 +127,8 @@ _MOVES = {
     "broadcast": _gather,
     "gather": _gather,
     "scatter": _scatter,
+    "as_real": lambda shape, x: torch.view_as_real(x),
+    "as_complex": lambda shape, x: torch.complex(*x.unbind(-1)),
     "reshape": lambda shape, x: x.reshape(shape),
     "slice": _slice,
     "concat": lambda shape, *pieces, dim: torch.cat(pieces, dim),

@@ -7,6 +7,8 @@ both backends also compile to machine code.
 import zlib
 from functools import cache
 
+import cases_elements
+import cases_segments
 import pytest
 import torch
 from cases import CASES, Draw
@@ -16,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 import tracekern as tk
 from tracekern.testing import Reference
 
+CASES = CASES | cases_elements.CASES | cases_segments.CASES
 ON_GPU = DEVICE.type == "cuda"
 
 # Shapes with the axis under test. Multiples of 16 take the vector path; no tile divides the odd sizes.

@@ -76,6 +76,7 @@ EXPLICIT = {
         for mode in ("reflect", "replicate")
     ],
     "user_combine": lambda x: tk.associative_scan(lambda left, right: torch.where(right > 0, right, left), x, 1),
+    "lazy_negation": lambda x: torch._neg_view(x) + 1,
     "shift_operators": lambda x: (x.long() << 2, x.long() >> 1),
     "view_copies": lambda x: (aten.select_copy(x, 0, 1), aten.slice_copy(x, 1, 1, 3), aten.split_copy(x, 2)),
     "unsafe_views": lambda x: (aten._unsafe_view(x, [4, 3]), aten.unsafe_split_with_sizes(x, [1, 2])),

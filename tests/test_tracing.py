@@ -409,3 +409,12 @@ def test_namedtuples_and_dataclasses_pass_both_ways():
     pair = namedtuple("pair", "a b")
     result = tk.jit(lambda p, r: (pair(p.b, p.a), Record(r.value + 1)))(pair(X, 2.0), Record(X))
     assert result[0].a == 2.0 and torch.equal(result[0].b, X) and torch.equal(result[1].value, X + 1)
+
+
+@pytest.mark.parametrize(
+    "show", [str, repr, "{}".format, lambda a: f"{2 * a}", lambda a: f"{a:.2f}", lambda a: str([a])]
+)
+def test_the_text_of_a_float_or_size_is_its_value(show):
+    fn = tk.jit(lambda x, a: (x * a, show(a), show(x.shape[0])))
+    for size, a in ((2, 0.5), (2, 1.25), (3, 1.25)):
+        assert fn(torch.ones(size), a)[1:] == (show(a), show(size))

@@ -59,9 +59,12 @@ class _TorchScans(TorchFunctionMode):
         from tracekern.scans import associative_scan  # which imports this module
 
         combine, leaves, extra = args
-        return associative_scan(
+        results = associative_scan(
             lambda left, right: pytree.tree_leaves(combine(*left, *right, *extra)), list(leaves), dim=0
         )
+        # torch leaves it to its compiler to restore the structure of xs, which it has bound to the combine.
+        structure = getattr(combine, "keywords", {}).get("spec")
+        return results if structure is None else structure.unflatten(results)
 
 
 def _storage_id(tensor: torch.Tensor) -> int:

@@ -21,6 +21,7 @@ def associative_scan(
     init: Any = None,
     exclusive: bool = False,
     reset: torch.Tensor | None = None,
+    element_ndim: Any = 0,
 ) -> Any:
     """The running `combine(left, right)` of `xs` along `dim`, where `left` is what has accumulated so far.
 
@@ -29,8 +30,9 @@ def associative_scan(
     init:      the state before the first element, structured like `xs`.
     exclusive: give each position the state before its own element. It needs `init`.
     reset:     a bool tensor that is true wherever the scan starts again from that element alone.
+    element_ndim: how many last dims form one element, for all leaves or for each. `dim` counts the other dims.
     """
-    return _associative_scan(combine, xs, dim, reverse, init, exclusive, reset)
+    return _associative_scan(combine, xs, dim, reverse, init, exclusive, reset, element_ndim)
 
 
 def cumsum(x: torch.Tensor, dim: int, reverse: bool = False, *, exclusive: bool = False) -> torch.Tensor:
@@ -43,16 +45,20 @@ def cumprod(x: torch.Tensor, dim: int, reverse: bool = False, *, exclusive: bool
     return _cumulative("mul", x, dim, reverse, exclusive)
 
 
-def reduce(combine: Callable[..., Any], xs: Any, dim: int, keepdim: bool = False, *, init: Any = None) -> Any:
+def reduce(
+    combine: Callable[..., Any], xs: Any, dim: int, keepdim: bool = False, *, init: Any = None, element_ndim: Any = 0
+) -> Any:
     """The last state of `associative_scan(combine, xs, dim, init=init)`. Over an empty `dim` it is `init`."""
-    return _reduce(combine, xs, dim, keepdim, init)
+    return _reduce(combine, xs, dim, keepdim, init, element_ndim)
 
 
 @jit
-def _associative_scan(combine: Any, xs: Any, dim: int, reverse: bool, init: Any, exclusive: bool, reset: Any) -> Any:
+def _associative_scan(
+    combine: Any, xs: Any, dim: int, reverse: bool, init: Any, exclusive: bool, reset: Any, element_ndim: Any
+) -> Any:
     if exclusive is True and init is None:
         raise ArgumentError("exclusive=True needs `init`, which the first position holds")
-    return _scan(prepare(combine, xs, dim, init, reset), reverse, exclusive)
+    return _scan(prepare(combine, xs, dim, init, reset, element_ndim), reverse, exclusive)
 
 
 @jit
@@ -67,9 +73,9 @@ def _cumulative(name: str, x: torch.Tensor, dim: int, reverse: bool, exclusive: 
 
 
 @jit
-def _reduce(combine: Any, xs: Any, dim: int, keepdim: bool, init: Any) -> Any:
+def _reduce(combine: Any, xs: Any, dim: int, keepdim: bool, init: Any, element_ndim: Any) -> Any:
     _check_flags(keepdim=keepdim)
-    operands = prepare(combine, xs, dim, init)
+    operands = prepare(combine, xs, dim, init, element_ndim=element_ndim)
     if operands.leaves[0].shape[operands.dim] != 0:
         leaves = _evaluator().reduce(operands)
     elif operands.init is not None:
@@ -81,7 +87,7 @@ def _reduce(combine: Any, xs: Any, dim: int, keepdim: bool, init: Any) -> Any:
 
 def _scan(operands: Operands, reverse: bool, exclusive: bool) -> Any:
     _check_flags(reverse=reverse, exclusive=exclusive)
-    if any(size == 0 for size in operands.leaves[0].shape):
+    if any(size == 0 for size in operands.shape):
         return operands.results([x.clone() for x in operands.leaves])
     return operands.results(_evaluator().scan(operands, reverse, exclusive))
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tracekern import backends as registry
 from tracekern.context import ACTIVE, Evaluator
+from tracekern.elements import select
 from tracekern.errors import ArgumentError, BackendError, TracekernError
 from tracekern.jitted import jit
 from tracekern.operands import Leaves, Operands
@@ -28,6 +29,7 @@ _APPROXIMATION_ULPS = 32  # GPUs approximate exp, division and their kin
 _MOST_NOISE = 0.01  # of a typical value: with more allowed, a wrong carry could pass
 _SHORTEST_LINE = 32  # a dim shorter than this holds too few samples to judge an error by
 _EPS = torch.finfo(torch.float32).eps
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 aten = torch.ops.aten
 
 
@@ -117,7 +119,7 @@ class Reference:
         longest = max((size for x in _tensors((args, kwargs, self.result)) for size in x.shape), default=1)
         self._bounds: list[tuple[Tensor, Tensor] | None] = []
         for want, tree, wide in zip(*map(pytree.tree_leaves, (self.result, as_trees, in_float64)), strict=True):
-            if not (isinstance(want, Tensor) and want.is_floating_point() and want.numel()):
+            if not (isinstance(want, Tensor) and _is_inexact(want) and want.numel()):
                 self._bounds.append(None)
                 continue
             spread = torch.maximum(_distance(tree, want), _distance(wide, want))
@@ -178,14 +180,22 @@ def _position(x: Tensor) -> tuple[int, ...]:
     return tuple((x == x.max()).nonzero()[0].tolist())
 
 
+def _is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float64))
+
+
 def _finite(x: Tensor) -> Tensor:
-    return x.double().nan_to_num(0, 0, 0)
+    return _wide(x).nan_to_num(0, 0, 0)
 
 
 def _distance(x: Tensor, y: Tensor) -> Tensor:
     """Infinite where only one is NaN, or the two are not the same infinity."""
     same = (x == y) | (x.isnan() & y.isnan())
-    return torch.where(same, 0, (x.double() - y.double()).abs().nan_to_num(math.inf, math.inf))
+    return torch.where(same, 0, (_wide(x) - _wide(y)).abs().nan_to_num(math.inf, math.inf))
 
 
 def _bound(want: Tensor, spread: Tensor, coarsest: float, longest: int) -> Tensor:
@@ -233,27 +243,22 @@ def _with_scan(scan: Callable[[Operands, bool, bool], Leaves], fn: Callable[...,
 
 def _in_scan_order(operands: Operands, reverse: bool) -> list[Tensor]:
     """The reset flags and then the leaves, with the scan along dim 0."""
-    reset = torch.zeros_like(operands.leaves[0], dtype=torch.bool) if operands.reset is None else operands.reset
+    reset = operands.leaves[0].new_zeros(operands.shape, dtype=torch.bool) if operands.reset is None else operands.reset
     columns = [x.movedim(operands.dim, 0) for x in (reset, *operands.leaves)]
     return [x.flip(0) for x in columns] if reverse else columns
 
 
-def _combine(operands: Operands, left: Leaves, right: Leaves) -> list[Tensor]:
-    combined = operands.combine([x.clone() for x in left], [x.clone() for x in right])  # it may work in place
-    return [y.expand_as(x) for x, y in zip(right, combined)]
-
-
 def _tree_scan(operands: Operands, reverse: bool, exclusive: bool) -> Leaves:
     def combine(left: Leaves, right: Leaves) -> list[Tensor]:
-        combined = _combine(operands, left[1:], right[1:])
-        return [left[0] | right[0], *(torch.where(right[0], x, y) for x, y in zip(right[1:], combined))]
+        combined = operands.batched(left[1:], right[1:])
+        return [left[0] | right[0], *(select(right[0], x, y) for x, y in zip(right[1:], combined))]
 
     reset, *_ = columns = _in_scan_order(operands, reverse)
     if operands.init is not None:
         columns = [torch.cat([first[None], x]) for first, x in zip((reset[0], *operands.init), columns)]
     _, *states = log_depth.scan(combine, columns, 0)
     if operands.init is not None:
-        states = [torch.where(reset, first, x[:-1]) if exclusive else x[1:] for first, x in zip(operands.init, states)]
+        states = [select(reset, first, x[:-1]) if exclusive else x[1:] for first, x in zip(operands.init, states)]
     return [(x.flip(0) if reverse else x.clone()).movedim(0, operands.dim) for x in states]
 
 
@@ -261,16 +266,17 @@ def _checked_tree_scan(operands: Operands, reverse: bool, exclusive: bool) -> Le
     """First tries both bracketings of every three neighbours. Some combines are associative on ordered data only."""
     reset, *leaves = _in_scan_order(operands, reverse)
     a, b, c = ([x[part] for x in leaves] for part in (slice(-2), slice(1, -1), slice(2, None)))
-    left, right = _combine(operands, _combine(operands, a, b), c), _combine(operands, a, _combine(operands, b, c))
-    for x, y, *elements in zip(left, right, a, b, c):
+    left, right = operands.batched(operands.batched(a, b), c), operands.batched(a, operands.batched(b, c))
+    for values in zip(left, right, a, b, c):
+        x, y, *elements = (value[..., None].flatten(reset.ndim) for value in values)  # the entries of each element
         differs = x != y
-        if x.is_floating_point():  # this runs in float64, so an error of float32's size is no rounding error
-            scale = torch.stack([value.abs() for value in (x, *elements)]).amax(0)
+        if _is_inexact(x) and x.numel():  # this runs in float64, so an error of float32's size is no rounding error
+            scale = torch.stack([value.abs() for value in (x, *elements)]).amax((0, -1))[..., None]
             differs = x.isfinite() & y.isfinite() & ((x - y).abs() > _EPS * scale)
-        differs = differs & ~reset[1:-1] & ~reset[2:]
+        differs = differs.any(-1) & ~reset[1:-1] & ~reset[2:]
         if differs.any():
             at = _position(differs)
-            shown = [", ".join(f"{leaf[at].item():.9g}" for leaf in each) for each in (a, b, c, left, right)]
+            shown = [", ".join(_show(leaf[at]) for leaf in each) for each in (a, b, c, left, right)]
             raise CheckError(
                 "the combine is not associative: for a = ({}), b = ({}) and c = ({}), combine(combine(a, b), c) is"
                 " ({}) but combine(a, combine(b, c)) is ({})".format(*shown)
@@ -278,10 +284,14 @@ def _checked_tree_scan(operands: Operands, reverse: bool, exclusive: bool) -> Le
     return _tree_scan(operands, reverse, exclusive)
 
 
+def _show(element: Tensor) -> str:
+    return f"[{', '.join(map(_show, element))}]" if element.ndim else f"{element.item():.9g}"
+
+
 def _widen(x: Any) -> Any:
-    if isinstance(x, Tensor) and x.dtype == torch.float32:
-        return x.double()
-    return torch.float64 if x is torch.float32 else x
+    if isinstance(x, Tensor) and x.dtype in _WIDER:
+        return _wide(x)
+    return _WIDER.get(x, x) if isinstance(x, torch.dtype) else x
 
 
 class _Float64(TorchDispatchMode):
@@ -307,8 +317,8 @@ class _Rounding(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         computed = [x for x in _tensors((args, kwargs)) if x.untyped_storage().data_ptr() in self._epsilons]
-        inherited = [max(self.coarsest(x), torch.finfo(x.dtype).eps) for x in computed if x.is_floating_point()]
-        if op.overloadpacket in (aten.sum, aten.mean, aten.dot) and args[0].dtype in (torch.float32, torch.float64):
+        inherited = [max(self.coarsest(x), torch.finfo(x.dtype).eps) for x in computed if _is_inexact(x)]
+        if op.overloadpacket in (aten.sum, aten.mean, aten.dot) and args[0].dtype in (*_WIDER, *_WIDER.values()):
             x = args[0]  # no hook can bracket these differently, so move each term by a rounding error instead
             jitter = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
             args = (x + _finite(x).to(x) * jitter * torch.finfo(x.dtype).eps, *args[1:])

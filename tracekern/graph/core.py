@@ -14,6 +14,8 @@ Besides the pointwise ops of `ops.py`, whose operands are literals or have the r
 | `reduce`    | leaves         | combine, dim | drops `dim`, which is never empty |
 | `scatter`   | base, values, mask, indices | dims, mode, message | base, updated with values where mask holds |
 | `loop`      | carries, others | body, count | the carries after `carries = body(step, *carries, *others)` |
+| `as_real`   | x              |        | a complex input or call's result as real [..., 2], in the same memory |
+| `as_complex`| x              |        | the inverse, for an output or a call; x has its pairs innermost |
 | `call`      | tensors        | function, label | `function(*tensors, evaluate=...)` runs in PyTorch and returns a list |
 
 A gather's indices are int64, have the result's shape, and are asserted to lie in [0, size). With `checked=False`

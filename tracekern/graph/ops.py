@@ -9,6 +9,7 @@ INTS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, torch.float64)
 DTYPES = BOOLS + INTS + HALVES + FLOATS
+COMPLEXES = (torch.complex64, torch.complex128)  # translation splits these into their parts
 
 
 @dataclass(frozen=True)

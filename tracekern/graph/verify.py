@@ -8,7 +8,7 @@ import torch
 
 from tracekern.errors import TracekernError
 from tracekern.graph.core import Atom, Combine, Eqn, Graph, Literal, Var
-from tracekern.graph.ops import DTYPES, FLOATS, HALVES, OPS
+from tracekern.graph.ops import COMPLEXES, DTYPES, FLOATS, HALVES, OPS
 
 _SCATTER_DTYPES = {"set": DTYPES, "add": (torch.int32, torch.int64, *FLOATS), "max": (torch.int32, torch.int64)}
 
@@ -119,6 +119,13 @@ def _fold(eqn: Eqn) -> None:
     verify(combine)
 
 
+def _reinterprets(eqn: Eqn) -> None:
+    (source,), (result,) = _variables(eqn.inputs), eqn.outputs
+    whole, pairs = (source, result) if eqn.primitive == "as_real" else (result, source)
+    _require(whole.dtype in COMPLEXES and pairs.dtype == whole.dtype.to_real(), "the parts have the right dtype")
+    _require(_same(pairs.shape, (*whole.shape, 2)), "the parts are the last dim")
+
+
 def _call(eqn: Eqn) -> None:
     _variables(eqn.inputs)
     _require(callable(eqn.params["function"]) and eqn.params["label"], "there is a function with a label")
@@ -129,6 +136,7 @@ _CHECKS: dict[str, Callable[[Eqn], None]] = {
     **dict.fromkeys(("broadcast", "gather"), _follows),
     **dict.fromkeys(("slice", "concat"), _along_one_dim),
     **dict.fromkeys(("scan", "reduce"), _fold),
+    **dict.fromkeys(("as_real", "as_complex"), _reinterprets),
     "iota": _iota,
     "reshape": _reshape,
     "scatter": _scatter,
@@ -148,7 +156,8 @@ def verify(function: Graph | Combine) -> None:
             _require(eqn.primitive in _CHECKS, "the primitive exists")
             _require(all(isinstance(x, Literal) or x in defined for x in eqn.inputs), "operands are defined")
             _require(defined.isdisjoint(eqn.outputs), "results are new")
-            _require(eqn.primitive == "call" or all(x.dtype in DTYPES for x in eqn.outputs), "dtypes are supported")
+            is_opaque = eqn.primitive in ("call", "as_complex")
+            _require(is_opaque or all(x.dtype in DTYPES for x in eqn.outputs), "dtypes are supported")
             _CHECKS[eqn.primitive](eqn)
         except InvalidGraphError as error:
             where = f"equation {position} ({eqn.primitive}) of\n{function}"

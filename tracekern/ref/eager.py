@@ -12,12 +12,15 @@ from torch import fx
 
 from tracekern.backends import Runner
 from tracekern.context import explained
+from tracekern.elements import mapped
 from tracekern.operands import Leaves
 from tracekern.ref import log_depth
 from tracekern.ref.cumulative import ACCUMULATING, repeatable
+from tracekern.ref.scatters import LAST_WRITE_WINS
+from tracekern.ref.segments import segment_ends
 from tracekern.schedule.options import Schedule
 from tracekern.trace import Trace
-from tracekern.trace.primitives import FOLD, FOLDS, LIBRARY
+from tracekern.trace.primitives import FOLD, FOLDS, LIBRARY, SEGMENT_ENDS
 
 _aten = torch.ops.aten
 _CUMULATIVE = {0: _aten.cumsum.default, 1: _aten.cumprod.default}  # by identity
@@ -26,11 +29,14 @@ _CUMULATIVE = {0: _aten.cumsum.default, 1: _aten.cumprod.default}  # by identity
 def _fold(leaves: Leaves, captured: Leaves, numbers: Sequence[Any], key: int) -> list[torch.Tensor]:
     fold = FOLDS[key]
     dim, rank = fold.dim, leaves[0].ndim
-    captured = [x[(None,) * (rank - 1 - x.ndim)].unsqueeze(dim) if x.ndim else x for x in captured]
+    if fold.rank is None:
+        captured = [x[(None,) * (rank - 1 - x.ndim)].unsqueeze(dim) if x.ndim else x for x in captured]
     program = _program(fold.combine)
 
-    def combine(left: Leaves, right: Leaves) -> list[torch.Tensor]:
-        return [x.expand_as(right[0]) for x in program(*left, *right, *captured, *numbers)]
+    def single(left: Leaves, right: Leaves) -> list[torch.Tensor]:
+        return [y.expand_as(x) for x, y in zip(right, program(*left, *right, *captured, *numbers))]
+
+    combine = single if fold.rank is None else partial(mapped, single, fold.rank)
 
     leaves = [x.flip(dim) for x in leaves] if fold.reverse else leaves
     if fold.reduces:
@@ -50,11 +56,14 @@ def _copy(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool = 
     return source.to(destination.dtype).expand_as(destination).clone()
 
 
-# A GPU backend also comes here, for a fold over a dtype that it has no kernels for.
+# A GPU backend also comes here, for a fold that cannot be unrolled into scalars.
 LIBRARY.impl("fold", _fold, "CompositeExplicitAutograd")
+LIBRARY.impl("segment_ends", segment_ends, "CompositeExplicitAutograd")
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     FOLD: _fold,
+    SEGMENT_ENDS: segment_ends,
+    **LAST_WRITE_WINS,
     _aten.copy.default: _copy,  # which has no derivative
     # A real tensor's strides may differ from those that tracing saw, and only views depend on them.
     _aten.view.default: torch.reshape,

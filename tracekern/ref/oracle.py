@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tracekern.context import Evaluator, ReadOnlyInputs, evaluating, explained
+from tracekern.elements import select
 from tracekern.operands import Leaves, Operands
 from tracekern.ref.cumulative import ACCUMULATING, widened
 from tracekern.torch_internals import disable_current_modes, pytree
@@ -42,14 +43,13 @@ def _states(operands: Operands, reverse: bool) -> Iterator[tuple[Leaves, Leaves]
     for step, element in enumerate(zip(*map(slices, operands.leaves))):
         before = state
         if state and resets is not None:
-            before = [torch.where(resets[step], filler, x) for filler, x in zip(init, state)]
+            before = [select(resets[step], filler, x) for filler, x in zip(init, state)]
             # The combine never sees what a reset discards, since a NaN there would reach the gradients.
-            left = [torch.where(resets[step], x.detach(), kept) for x, kept in zip(element, state)]
-            right = [torch.where(resets[step], x.detach(), x) for x in element]
-            state = [torch.where(resets[step], x, y) for x, y in zip(element, operands.combine(left, right))]
-        elif state:  # copies, because a combine may work in place
-            combined = operands.combine([x.clone() for x in state], [x.clone() for x in element])
-            state = [y.expand_as(x) for x, y in zip(element, combined)]
+            left = [select(resets[step], x.detach(), kept) for x, kept in zip(element, state)]
+            right = [select(resets[step], x.detach(), x) for x in element]
+            state = [select(resets[step], x, y) for x, y in zip(element, operands.batched(left, right))]
+        elif state:
+            state = operands.batched(state, element)
         else:
             state = element
         yield before, state

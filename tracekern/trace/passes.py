@@ -1,7 +1,7 @@
 """Turns the graph that tracing recorded into the plain, functional one that backends get."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -137,6 +137,19 @@ def outline_combines(module: fx.GraphModule) -> None:
         raise TraceError("a value from inside a combine is used outside it: return it as a leaf", node.meta["location"])
 
 
+def _name_complex_part(node: fx.Node) -> None:
+    """`.real` and `.imag` trace as a select along a numbered dim, but a combine must work at any rank."""
+    if node.target is _aten.select.int:
+        pairs, dim, index = cast(Any, node.args)
+        negated = pairs.target is _aten._neg_view.default  # for a lazy conjugate
+        source = pairs.args[0] if negated else pairs
+        if source.target is _aten.view_as_real.default and dim in (-1, source.meta["val"].ndim - 1):
+            node.target, node.args = (_aten.real.default, _aten.imag.default)[index], source.args
+            if negated:
+                with node.graph.inserting_before(node):
+                    node.target, node.args = _aten.neg.default, (node.graph.node_copy(node),)
+
+
 def _outline(
     graph: fx.Graph, elements: Sequence[fx.Node], results: Sequence[fx.Node], end: fx.Node
 ) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
@@ -162,5 +175,7 @@ def _outline(
             copies[node] = copies[node.all_input_nodes[0]]
         else:
             copies[node] = combine.node_copy(node, copies.__getitem__)
+            _name_complex_part(copies[node])
     combine.output([copies[node] for node in results])
+    combine.eliminate_dead_code()
     return fx.GraphModule(torch.nn.Module(), combine), tensors, numbers

@@ -1,10 +1,13 @@
 """Traces scans and reductions. `init` and `reset` become ordinary ops and leaves here, so no backend knows them."""
 
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from tracekern.context import Evaluator
+from tracekern.elements import OnStandIns, select
 from tracekern.errors import UnsupportedError
 from tracekern.operands import FlatCombine, Leaves, Operands
 from tracekern.torch_internals import are_transforms_active
@@ -14,9 +17,18 @@ from tracekern.trace.primitives import ELEMENT, OPEN_FOLD
 def _fold(operands: Operands, combine: FlatCombine, leaves: Leaves, *flags: bool) -> Leaves:
     if are_transforms_active():
         raise UnsupportedError("inside `jit`, a scan cannot be under a torch.func transform: transform it from outside")
-    left, right = ([ELEMENT(x) for x in leaves] for _ in range(2))
-    combined = combine([x.clone() for x in left], [x.clone() for x in right])  # a combine may work in place
-    return OPEN_FOLD(list(leaves), left + right, combined, operands.name, operands.identity, operands.dim, *flags)
+    left, right = ([ELEMENT(x, operands.rank) for x in leaves] for _ in range(2))
+    with nullcontext() if operands.rank is None else OnStandIns():
+        combined = combine([x.clone() for x in left], [x.clone() for x in right])  # a combine may work in place
+    options = operands.name, operands.identity, operands.rank, operands.dim
+    return OPEN_FOLD(list(leaves), left + right, combined, *options, *flags)
+
+
+def _pairwise(operands: Operands, combine: FlatCombine, left: Leaves, right: Leaves) -> Leaves:
+    """The combine of two slices whose elements are not scalars, as a reduction over both."""
+    return _fold(
+        replace(operands, dim=0), combine, [torch.stack(pair) for pair in zip(left, right)], True, False, False
+    )
 
 
 def _combine_unless(skip: torch.Tensor, combine: FlatCombine, left: Leaves, right: Leaves) -> list[torch.Tensor]:
@@ -39,8 +51,16 @@ def _scan(operands: Operands, reverse: bool, exclusive: bool) -> Leaves:
     if init is not None:
         length = leaves[0].shape[dim]
         first = torch.arange(length, device=leaves[0].device) == (length - 1 if reverse else 0)
-        first = first[(None,) * dim + (slice(None),) + (None,) * (leaves[0].ndim - dim - 1)]
-    if init is not None and operands.identity is None:
+        first = first[(None,) * dim + (slice(None),) + (None,) * (len(operands.shape) - dim - 1)]
+    if init is not None and operands.rank is not None:
+        left, right = list(init), [x.select(dim, -1 if reverse else 0) for x in leaves]
+        if reset is None:
+            heads = _pairwise(operands, operands.combine, left, right)
+        else:
+            flag = reset.select(dim, -1 if reverse else 0)
+            heads = _pairwise(operands, partial(_segmented, operands.combine), [*left, flag], [*right, flag])
+        leaves = [select(first, head.unsqueeze(dim), x) for head, x in zip(heads, leaves)]
+    elif init is not None and operands.identity is None:
         # With the scanned dim in front, `init` and captured tensors broadcast as they do against a slice.
         skip = (~first if reset is None else ~first | reset).movedim(dim, 0)
         right = [x.movedim(dim, 0) for x in leaves]
@@ -53,7 +73,7 @@ def _scan(operands: Operands, reverse: bool, exclusive: bool) -> Leaves:
         results = _fold(operands, combine, [*leaves, reset], False, reverse, exclusive)[:-1]
     if init is not None and exclusive:
         starts = first if reset is None else first | reset
-        results = [torch.where(starts, filler.unsqueeze(dim), x) for filler, x in zip(init, results)]
+        results = [select(starts, filler.unsqueeze(dim), x) for filler, x in zip(init, results)]
     return results
 
 
@@ -61,6 +81,8 @@ def _reduce(operands: Operands) -> Leaves:
     totals = _fold(operands, operands.combine, operands.leaves, True, False, False)
     if operands.init is None:
         return totals
+    if operands.rank is not None:
+        return _pairwise(operands, operands.combine, operands.init, totals)
     left, right = [x[None].clone() for x in operands.init], [x[None] for x in totals]
     return [x.expand_as(right[0])[0] for x in operands.combine(left, right)]
 

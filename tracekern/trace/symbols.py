@@ -1,7 +1,11 @@
 """Symbolic sizes, strides and floats: making them for a call, and evaluating expressions over them."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import sympy
 import torch
@@ -9,6 +13,7 @@ import torch
 from tracekern.torch_internals import SYMPY_INTERP, DimDynamic, FakeTensorMode, PythonPrinter, ShapeEnv, constant_source
 
 FREE = -1
+_READ_NAMES = ("torch.", "sympy.", "tracekern.")  # the modules that print a symbol for their own use
 
 
 class Layout(NamedTuple):
@@ -79,6 +84,24 @@ class Symbols:
                 tensor = torch.empty_strided(sizes, ordered, dtype=layout.dtype, device=layout.device)
             tensors.append(tensor.requires_grad_(layout.requires_grad))
         return tensors
+
+    @contextmanager
+    def shown_by_value(self) -> Iterator[None]:
+        """Makes `str`, `repr` and formatting give a number's value, and guard on it. torch still sees its name."""
+
+        def by_value(method: str, by_name: Callable[..., str]) -> Callable[..., str]:
+            def show(number: Any, *spec: str) -> str:
+                is_ours = getattr(number.node, "shape_env", None) is self.env
+                if is_ours and not sys._getframe(1).f_globals.get("__name__", "").startswith(_READ_NAMES):
+                    return getattr(number.node.pytype(number), method)(*spec)
+                return by_name(number, *spec)
+
+            return show
+
+        with ExitStack() as stack:
+            for kind, method in product((torch.SymFloat, torch.SymInt, torch.SymBool), ("__repr__", "__format__")):
+                stack.enter_context(patch.object(kind, method, by_value(method, getattr(kind, method))))
+            yield
 
     def guards(self) -> list[Any]:
         """What tracing and translation have assumed so far."""

@@ -123,7 +123,7 @@ class _Tracer:
         walk = Walk(call.signature.uses, lambda leaf: next(floats if isinstance(leaf, float) else tensors))
         fn, args, kwargs = walk.call(call.fn, call.args, call.kwargs)
         hidden = _HiddenTensors({id(x): fake for x, fake in zip(call.tensors[visible:], inputs[visible:])})
-        with hidden, evaluating(EVALUATOR), self.recorder:
+        with hidden, evaluating(EVALUATOR), self.recorder, self.symbols.shown_by_value():
             result = fn(*args, **kwargs)
         self._check_nothing_stored(walk)
         self.results = Results(result, self.outputs, self.symbols)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -34,19 +34,23 @@ class Builder:
         self.layouts: dict[Atom, Shape | None] = {}  # the strides that a variable should get if it is stored
         self.input_storages: list[torch.UntypedStorage] = []  # fake ones, which tell a view of an input
         self._emitted: dict[Hashable, Value] = {}
-        self._origins: dict[Atom, tuple[str, Sequence[Value]]] = {}
+        self._origins: dict[Atom, tuple[str | None, Sequence[Value], Mapping[str, Any]]] = {}
+        self.known_entries: dict[Hashable, Value] = {}  # kept for `entries.entry`
+        self.rules: Mapping[Any, Callable[..., Any]] = {}  # for ops that have a rule here only
 
     def variable(self, dtype: torch.dtype, shape: Sequence[Int] = (), **fields: Any) -> Value:
         return Value(self, Var(dtype, tuple(map(expression, shape)), **fields), tuple(shape))
 
-    def append(self, primitive: str, inputs: Sequence[Value], outputs: Sequence[Value], **params: Any) -> None:
+    def check_allowed(self, primitive: str, what: str) -> None:
         if self.scalar and primitive not in OPS:
-            what = params.get("label", primitive)
             raise UnsupportedError(
                 f"a combine is written for one element and can use only pointwise ops, but this needs `{what}`: "
                 "do it before or after the scan",
                 self.location,
             )
+
+    def append(self, primitive: str, inputs: Sequence[Value], outputs: Sequence[Value], **params: Any) -> None:
+        self.check_allowed(primitive, primitive)
         results: Any = tuple(value.atom for value in outputs)
         self.eqns.append(Eqn(primitive, tuple(value.atom for value in inputs), results, params, self.location))
 
@@ -60,12 +64,16 @@ class Builder:
         if key not in self._emitted:
             self.append(primitive, inputs, [result], **params)
             self._emitted[key] = result
-            self._origins[result.atom] = primitive, inputs
+            self._origins[result.atom] = primitive, inputs, params
         return self._emitted[key]
+
+    def origin(self, x: Value) -> tuple[str | None, Sequence[Value], Mapping[str, Any]]:
+        """The primitive, operands and params from which `emit` made `x`."""
+        return self._origins.get(x.atom, (None, (), {}))
 
     def before(self, primitive: str, x: Value) -> Value:
         """The operand from which `primitive` made `x`, or `x` if something else made it."""
-        made_by, operands = self._origins.get(x.atom, (None, ()))
+        made_by, operands, _ = self.origin(x)
         return operands[0] if made_by == primitive else x
 
     def full(self, shape: Sequence[Int], number: Any, dtype: torch.dtype) -> Value:
@@ -106,6 +114,8 @@ class Builder:
             return self.emit(primitive, [first.stored(), *rest], dtype, ()).expand(shape)
         if primitive == "where" and operands[0].constant is not None:
             return operands[1 if operands[0].constant else 2].expand(shape)
+        if primitive == "where" and same_constant(operands[1:]):
+            return operands[1].expand(shape)
         if (neutral := _neutral(primitive, dtype)) is not None:
             for kept, other in [operands] if primitive in ("sub", "div") else [operands, operands[::-1]]:
                 if other.constant == neutral:
@@ -129,8 +139,10 @@ class Builder:
         if len(pieces) == 1:
             return pieces[0]
         first = pieces[0]
-        pieces = [x.to(first.dtype).expand(replaced(first.shape, dim, x.shape[dim])).stored() for x in pieces]
         shape = replaced(first.shape, dim, sum(x.shape[dim] for x in pieces))
+        if same_constant(pieces):
+            return Value(self, first.atom, shape)
+        pieces = [x.to(first.dtype).expand(replaced(first.shape, dim, x.shape[dim])).stored() for x in pieces]
         return self.emit("concat", pieces, first.dtype, shape, dim=dim)
 
     def gather(self, x: Value, indices: Sequence[Value], dims: Sequence[int | None], shape: Sequence[Int]) -> Value:
@@ -221,6 +233,11 @@ class Builder:
         if keepdim:
             results = [x.broadcast([1 if d in dims else n for d, n in enumerate(shape)], kept) for x in results]
         return results
+
+
+def same_constant(values: Sequence[Value]) -> bool:
+    """Whether all hold one known number. Its repr tells -0.0 from 0.0, and matches NaNs."""
+    return all(x.constant is not None and repr(x.constant) == repr(values[0].constant) for x in values)
 
 
 def _neutral(primitive: str, dtype: torch.dtype) -> Number | None:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from tracekern.context import explained
 from tracekern.torch_internals import pytree
+from tracekern.translate.complexes import Numeric
 from tracekern.translate.rules import Site
 from tracekern.translate.sizes import SYMBOLIC, dense_strides, expression
 from tracekern.translate.value import Value
@@ -24,6 +26,7 @@ class TorchCall:
     op: Any
     leaves: tuple[Any, ...]
     structure: Any
+    location: str | None
 
     def __call__(self, *tensors: torch.Tensor, evaluate: Callable[[Any], Any]) -> list[torch.Tensor]:
         remaining = iter(tensors)
@@ -34,24 +37,30 @@ class TorchCall:
             return next(remaining) if leaf is torch.Tensor else leaf
 
         args, kwargs = self.structure.unflatten(map(actual, self.leaves))
+        try:
+            result = self.op(*args, **kwargs)
+        except Exception as error:
+            raise explained(error, self.location)  # noqa: B904
         # Kernels read memory, where a lazy conjugation or negation does not show.
-        return [x.resolve_conj().resolve_neg() for x in tensors_in(self.op(*args, **kwargs))]
+        return [x.resolve_conj().resolve_neg() for x in tensors_in(result)]
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def call_op(site: Site, operands: Sequence[Value]) -> list[Value]:
+def call_op(site: Site, operands: Sequence[Numeric], label: str | None = None) -> list[Value]:
     """`operands` are the values of the op's tensor arguments, in order."""
     builder = site.builder
     leaves, structure = pytree.tree_flatten((tuple(site.args), dict(site.kwargs)))
-    operands = operands if builder.scalar else [x.stored() for x in operands]
+    label = label or site.op.overloadpacket.__name__
+    builder.check_allowed("call", label)
+    operands = [x.stored() for x in operands]
     for x, fake in zip(operands, tensors_in(leaves)):
         builder.layouts.setdefault(x.atom, dense_strides(fake))
     leaves = [torch.Tensor if isinstance(x, torch.Tensor) else x for x in leaves]
-    function = TorchCall(_FOR_ANY_STRIDES.get(site.op, site.op), tuple(leaves), structure)
+    function = TorchCall(_FOR_ANY_STRIDES.get(site.op, site.op), tuple(leaves), structure, builder.location)
     outputs = [builder.variable(x.dtype, x.shape) for x in tensors_in(site.result)]
     builder.layouts.update({x.atom: dense_strides(fake) for x, fake in zip(outputs, tensors_in(site.result))})
-    builder.append("call", operands, outputs, function=function, label=site.op.overloadpacket.__name__)
+    builder.append("call", operands, outputs, function=function, label=label)
     return outputs

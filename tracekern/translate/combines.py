@@ -1,12 +1,14 @@
 """The combines behind torch's named scans and reductions."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tracekern.graph import Number
+from tracekern.translate.complexes import Complex, parts
 from tracekern.translate.sizes import Int
 from tracekern.translate.value import Value
 
@@ -28,6 +30,15 @@ def monoid(primitive: str, dtype: torch.dtype) -> dict[str, Any]:
         return [left[0].op(primitive, right[0])]
 
     return {"function": combine, "name": primitive, "commutative": True, "identity": (identities[primitive],)}
+
+
+def complex_monoid(name: str) -> dict[str, Any]:
+    """As `monoid`, for "add" or "mul" over a real and an imaginary leaf."""
+
+    def combine(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
+        return parts(getattr(operator, name)(Complex(*left), Complex(*right)))
+
+    return {"function": combine, "name": name, "commutative": True, "identity": (int(name == "mul"), 0)}
 
 
 def position_dtype(size: Int) -> torch.dtype:

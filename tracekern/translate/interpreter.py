@@ -8,12 +8,13 @@ import torch
 from torch import fx
 
 from tracekern.graph import Graph, Var
-from tracekern.graph.ops import DTYPES
+from tracekern.graph.ops import COMPLEXES, DTYPES
 from tracekern.torch_internals import TorchDispatchMode, enable_python_dispatcher, pytree
 from tracekern.translate.builder import Builder
 from tracekern.translate.calls import call_op, tensors_in
+from tracekern.translate.complexes import Complex, Numeric, converted, split
 from tracekern.translate.decompositions import DECOMPOSITIONS
-from tracekern.translate.rules import RULES, Site, lookup
+from tracekern.translate.rules import COMPLEX_RULES, EVEN_WHEN_EMPTY, RULES, Site, lookup
 from tracekern.translate.simplify import live_equations, settle
 from tracekern.translate.sizes import SYMBOLIC, dense_strides, expression, is_empty
 from tracekern.translate.value import Value
@@ -48,11 +49,13 @@ def _variables(values: Sequence[Value]) -> tuple[Var, ...]:
     return tuple(x.atom for x in values if isinstance(x.atom, Var))
 
 
-def _output(x: Value, fake: torch.Tensor, taken: Sequence[Value]) -> Value:
+def _output(x: Numeric, fake: torch.Tensor, taken: Sequence[Value]) -> Value:
     """A variable with the layout of `fake` that is neither an input nor another output."""
-    builder, layout = x.builder, dense_strides(fake)
     x = x.stored()
+    builder, layout = x.builder, dense_strides(fake)
     if builder.layouts.get(x.atom, layout) != layout or any(x.atom is other.atom for other in taken):
+        if x.dtype in COMPLEXES:
+            return _output(split(x), fake, taken)
         if x.dtype not in DTYPES:
             return call_op(Site(builder, _aten.clone.default, [fake], {}, fake), [x])[0]
         source, x = x, builder.variable(x.dtype, x.shape)
@@ -91,20 +94,25 @@ def _translate_op(site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     _check_supported(site)
     builder, fakes = site.builder, tensors_in(site.result)
     leaves = pytree.tree_leaves((args, kwargs))
-    operands = [x for x in leaves if isinstance(x, Value)]
+    operands = [x for x in leaves if isinstance(x, Value | Complex)]
     dtypes = {x.dtype for x in operands} | {x.dtype for x in fakes}
     results: Any = NotImplemented
-    if dtypes.issubset(DTYPES) and not any(isinstance(x, complex) for x in leaves):
-        if fakes and all(is_empty(x.shape) for x in fakes):
-            results = [builder.full(x.shape, 0, x.dtype) for x in fakes]
-        elif rule := lookup(RULES, site.op):
+    is_complex = not dtypes.isdisjoint(COMPLEXES) or any(isinstance(x, complex) for x in leaves)
+    if dtypes.issubset(DTYPES + COMPLEXES):
+        if is_complex:
+            args, kwargs = pytree.tree_map_only(Value, split, (args, kwargs))
+        if fakes and all(is_empty(x.shape) for x in fakes) and lookup(RULES, site.op) not in EVEN_WHEN_EMPTY:
+            results = [builder.full(x.shape, 0, x.dtype.to_real()) for x in fakes]
+        elif rule := lookup(builder.rules, site.op) or lookup(COMPLEX_RULES if is_complex else RULES, site.op):
             results = rule(site, *args, **kwargs)
-        elif decomposition := lookup(DECOMPOSITIONS, site.op):
+        elif not is_complex and (decomposition := lookup(DECOMPOSITIONS, site.op)):
             results = _Decomposer(site, operands).run(decomposition)
     if results is NotImplemented:
         results = call_op(site, operands)
     remaining = (x for x in pytree.tree_leaves(results) if x is not None)
-    return pytree.tree_map_only(torch.Tensor, lambda x: next(remaining).to(x.dtype).expand(x.shape), site.result)
+    return pytree.tree_map_only(
+        torch.Tensor, lambda x: converted(builder, next(remaining), x.dtype).expand(x.shape), site.result
+    )
 
 
 def _check_supported(site: Site) -> None:
@@ -136,7 +144,7 @@ def _draws_random_numbers(site: Site) -> bool:
 class _Decomposer(TorchDispatchMode):
     """Runs a decomposition on fake tensors, and translates each op that it uses."""
 
-    def __init__(self, site: Site, operands: Sequence[Value]) -> None:
+    def __init__(self, site: Site, operands: Sequence[Numeric]) -> None:
         super().__init__()
         self.site = site
         # Each entry holds its tensor, so that no id is reused.

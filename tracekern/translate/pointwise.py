@@ -63,6 +63,7 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
 for _name in ("and", "or", "xor", "not"):
     arithmetic(f"bitwise_{_name}")(_primitive(_name))
     rule(f"logical_{_name}")(partial(_logical, _name))
+arithmetic("_neg_view")(operator.neg)
 arithmetic("reciprocal")(partial(operator.truediv, 1))
 
 
@@ -84,7 +85,7 @@ def _rsub(x: Value, y: Value, alpha: Any = 1) -> Value:
 @arithmetic("div")
 def _div(x: Value, y: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
-        return _floor_divide(x, y)
+        return floor_divide(x, y)
     if rounding_mode == "trunc":
         return (x / y).op("trunc") if x.dtype.is_floating_point else x.op("quot", y)
     return x / y
@@ -115,7 +116,7 @@ def _remainder(x: Value, y: Value) -> Value:
 
 
 @arithmetic("floor_divide")
-def _floor_divide(x: Value, y: Value) -> Value:
+def floor_divide(x: Value, y: Value) -> Value:
     if (bits := _exact_log2(y)) is not None:
         return x.op("shr", bits)
     remainder = _fmod(x, y)
@@ -221,7 +222,7 @@ def _isinf(site: Site, x: Value) -> Value:
 
 
 @arithmetic("hypot")
-def _hypot(x: Value, y: Value) -> Value:
+def hypot(x: Value, y: Value) -> Value:
     # Squaring the ratio, not the sides, cannot overflow.
     long, short = abs(x).maximum(abs(y)), abs(x).minimum(abs(y))
     ratio = long.eq(0).select(0, short / long)

@@ -21,6 +21,7 @@ class Site:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     result: Any
+    on_parts: bool = False  # the rule is at work on the real or the imaginary part of complex numbers
 
     @property
     def first_result(self) -> torch.Tensor:
@@ -28,7 +29,7 @@ class Site:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.first_result.dtype
+        return self.first_result.dtype.to_real() if self.on_parts else self.first_result.dtype
 
     @property
     def shape(self) -> tuple[Int, ...]:
@@ -42,6 +43,8 @@ class Site:
 # casts and broadcasts to what PyTorch gives, or NotImplemented to have PyTorch run the op.
 Rule: TypeAlias = Callable[..., Any]
 RULES: dict[Any, Rule] = {}
+COMPLEX_RULES: dict[Any, Rule] = {}  # for the uses of an op in which anything is complex
+EVEN_WHEN_EMPTY: set[Rule] = set()  # the rules that have indices to check, whatever the size of their result
 _R = TypeVar("_R", bound=Rule)
 
 
@@ -51,11 +54,11 @@ def find_op(name: str) -> Any:
     return reduce(getattr, name.split("."), getattr(torch.ops, namespace or "aten"))
 
 
-def rule(*ops: Any) -> Callable[[_R], _R]:
+def rule(*ops: Any, table: dict[Any, Rule] = RULES) -> Callable[[_R], _R]:
     """Registers a rule for ops or their names. An op without an overload stands for all its overloads."""
 
     def register(function: _R) -> _R:
-        RULES.update({find_op(op) if isinstance(op, str) else op: function for op in ops})
+        table.update({find_op(op) if isinstance(op, str) else op: function for op in ops})
         return function
 
     return register

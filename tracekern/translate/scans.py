@@ -1,18 +1,25 @@
 """The rule for scans and reductions with a user's combine."""
 
+import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import torch
 
+from tracekern.errors import UnsupportedError
 from tracekern.graph import Combine, Literal, Var
-from tracekern.trace.primitives import FOLD, FOLDS
-from tracekern.translate.builder import Builder
+from tracekern.trace.primitives import FOLD, FOLDS, Fold
+from tracekern.translate.builder import Builder, same_constant
+from tracekern.translate.calls import call_op
 from tracekern.translate.combines import monoid
+from tracekern.translate.complexes import Complex, Numeric, from_parts, parts
+from tracekern.translate.entries import entries, entry, stacked
 from tracekern.translate.interpreter import interpret
-from tracekern.translate.rules import Site, rule
+from tracekern.translate.rules import COMPLEX_RULES, Site, rule
 from tracekern.translate.simplify import live_equations
-from tracekern.translate.sizes import SYMBOLIC, expression, replaced
+from tracekern.translate.sizes import SYMBOLIC, expression, replaced, same
+from tracekern.translate.unroll import ElementCombine
 from tracekern.translate.value import Value
 
 
@@ -48,27 +55,101 @@ class _CombineBuilder(Builder):
             return self.capture(self.outer.full((), number, dtype))
         return super().full((), number, dtype)
 
+    def close(
+        self, fold: Fold, leaves: list[Value], left: list[Value], right: list[Value], combined: list[Value]
+    ) -> list[Value]:
+        """Adds the fold to the outer builder, and returns its results for `leaves`."""
+        outer, shape, count = self.outer, leaves[0].shape, len(leaves)
+        slice_dims = replaced(range(len(shape)), fold.dim)
+        for outside, inside in self.captured.values():
+            leaves = [*leaves, outside.broadcast(shape, slice_dims[len(slice_dims) - outside.ndim :])]
+            left, right, combined = [*left, self.variable(inside.dtype)], [*right, inside], [*combined, inside]
+        inputs: Any = tuple(x.atom for x in (*left, *right))
+        outputs = tuple(x.atom for x in combined)
+        combine = Combine(inputs, live_equations(self.eqns, outputs), outputs, fold.name)
+
+        results = [outer.variable(x.dtype, replaced(shape, fold.dim) if fold.reduces else shape) for x in leaves]
+        options = {} if fold.reduces else {"reverse": fold.reverse, "exclusive": fold.exclusive}
+        stored = [x.expand(shape).stored() for x in leaves]
+        outer.append("reduce" if fold.reduces else "scan", stored, results, combine=combine, dim=fold.dim, **options)
+        return results[:count]
+
 
 @rule(FOLD)
-def _fold(site: Site, leaves: list[Value], captured: list[Value], numbers: list[Any], key: int) -> list[Value]:
-    fold, builder, shape = FOLDS[key], site.builder, leaves[0].shape
-    if fold.identity is not None:
+@rule(FOLD, table=COMPLEX_RULES)
+def _fold(site: Site, leaves: list[Numeric], captured: list[Numeric], numbers: list[Any], key: int) -> list[Numeric]:
+    fold = FOLDS[key]
+    is_plain = fold.rank is None and not any(isinstance(x, Complex) for x in (*leaves, *captured))
+    if is_plain and fold.identity is not None:
         named = monoid(fold.name, leaves[0].dtype)
-        return builder.scan(leaves=leaves, dim=fold.dim, reverse=fold.reverse, exclusive=fold.exclusive, **named)
-    inner = _CombineBuilder(builder)
-    left, right = ([inner.variable(x.dtype) for x in leaves] for _ in range(2))
-    combined = interpret(inner, fold.combine, [*left, *right, *map(inner.capture, captured), *numbers])
+        return site.builder.scan(leaves=leaves, dim=fold.dim, reverse=fold.reverse, exclusive=fold.exclusive, **named)
+    try:
+        return (_of_scalars if fold.rank is None else _of_elements)(site.builder, fold, leaves, captured, numbers)
+    except UnsupportedError as error:
+        if is_plain:
+            raise
+        why = error.message if fold.rank is not None else "its combine uses an op that has no rule for complex numbers"
+        return call_op(site, [*leaves, *captured], f"log-depth {'reduction' if fold.reduces else 'scan'}, as {why}")
 
-    slice_dims = replaced(range(len(shape)), fold.dim)
-    for outside, inside in inner.captured.values():
-        leaves = [*leaves, outside.broadcast(shape, slice_dims[len(slice_dims) - outside.ndim :])]
-        left, right, combined = [*left, inner.variable(inside.dtype)], [*right, inside], [*combined, inside]
-    inputs: Any = tuple(x.atom for x in (*left, *right))
-    outputs = tuple(x.atom for x in combined)
-    combine = Combine(inputs, live_equations(inner.eqns, outputs), outputs, fold.name)
 
-    results = [builder.variable(x.dtype, site.shape) for x in leaves]
-    options = {} if fold.reduces else {"reverse": fold.reverse, "exclusive": fold.exclusive}
-    stored = [x.expand(shape).stored() for x in leaves]
-    builder.append("reduce" if fold.reduces else "scan", stored, results, combine=combine, dim=fold.dim, **options)
-    return results
+def _of_scalars(builder: Builder, fold: Fold, leaves: list[Numeric], captured: Any, numbers: Any) -> list[Numeric]:
+    def regrouped(values: Sequence[Value]) -> list[Numeric]:
+        remaining = iter(values)
+        return [from_parts([next(remaining) for _ in parts(x)]) for x in leaves]
+
+    inner, flat = _CombineBuilder(builder), [part for x in leaves for part in parts(x)]
+    left, right = ([inner.variable(x.dtype) for x in flat] for _ in range(2))
+    captured = [from_parts([*map(inner.capture, parts(x))]) for x in captured]
+    combined = interpret(inner, fold.combine, [*regrouped(left), *regrouped(right), *captured, *numbers])
+    return regrouped(inner.close(fold, flat, left, right, [part for x in combined for part in parts(x)]))
+
+
+def _of_elements(builder: Builder, fold: Fold, leaves: list[Numeric], captured: Any, numbers: Any) -> list[Numeric]:
+    assert fold.rank is not None
+    combine = ElementCombine(builder, fold.combine, leaves, fold.rank, captured, numbers)
+    flat = [x for leaf in leaves for part in parts(leaf) for x in entries(part, fold.rank)]
+    shape = flat[0].shape
+    flat.append(builder.full(shape, False, torch.bool))
+    if fold.reduces and same(shape[fold.dim], 2):  # as for `init`: one combine needs no fold
+        left, right = ([entry(x, {fold.dim: side}) for x in flat] for side in range(2))
+        results = [x.expand(left[0].shape) for x in combine(builder, lambda x: x, left, right)]
+    else:
+        results = _without_constants(builder, fold, combine, flat)
+    *results, out_of_range = results
+    if out_of_range.constant is None:
+        if fold.exclusive:
+            out_of_range &= builder.iota(shape, fold.dim).ne(shape[fold.dim] - 1 if fold.reverse else 0)
+        results = [_checked(x, out_of_range) for x in results]
+    remaining = iter(results)
+
+    def element(like: Value) -> Value:
+        sizes = [*map(int, like.shape[fold.rank :])]
+        return stacked([*islice(remaining, math.prod(sizes))], sizes)
+
+    return [from_parts([*map(element, parts(leaf))]) for leaf in leaves]
+
+
+def _without_constants(builder: Builder, fold: Fold, combine: ElementCombine, leaves: Sequence[Value]) -> list[Value]:
+    """Assumes that each constant leaf stays so, and drops those that the combine changes, until none is changed."""
+    constant = {i for i, x in enumerate(leaves) if x.constant is not None}
+    while True:
+        inner = _CombineBuilder(builder)
+        left, right = (
+            [inner.capture(x) if i in constant else inner.variable(x.dtype) for i, x in enumerate(leaves)]
+            for _ in range(2)
+        )
+        combined = combine(inner, inner.capture, left, right)
+        if not (changed := {i for i in constant if not same_constant([leaves[i], combined[i]])}):
+            break
+        constant -= changed
+    varying = ([x for i, x in enumerate(each) if i not in constant] for each in (leaves, left, right, combined))
+    results = iter(inner.close(fold, *varying) if len(constant) < len(leaves) else ())
+    shape = replaced(leaves[0].shape, fold.dim) if fold.reduces else leaves[0].shape
+    return [Value(builder, x.atom, shape) if i in constant else next(results) for i, x in enumerate(leaves)]
+
+
+def _checked(x: Value, out_of_range: Value) -> Value:
+    """A combine cannot assert, as it also runs on padding. Its flag indexes a table of one row, which can."""
+    builder, dims = x.builder, tuple(range(1, x.ndim + 1))
+    table = builder.emit("broadcast", [x.stored()], x.dtype, (1, *x.shape), dims=dims)
+    return builder.gather(table, [out_of_range], [None, *range(x.ndim)], x.shape)

@@ -45,6 +45,10 @@ def _without_dead_leaves(eqn: Eqn, needed: set[int]) -> Eqn:
 def settle(graph: Graph, layouts: Mapping[Atom, Shape | None], final: Callable[[sympy.Expr], sympy.Expr]) -> Graph:
     """Applies `layouts`, and `final` to every expression: a guard may have replaced a symbol since its use."""
     renamed: dict[Var, Var] = {}
+    layouts = dict(layouts)
+    for eqn in graph.eqns:
+        if eqn.primitive == "as_complex" and (strides := layouts.get(eqn.outputs[0])):
+            layouts[eqn.inputs[0]] = (*(2 * stride for stride in strides), sympy.S.One)
 
     def define(var: Var) -> Var:
         strides = layouts.get(var) if var.strides is None else var.strides

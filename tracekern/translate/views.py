@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tracekern.translate.builder import merged
+from tracekern.translate.entries import entry, static
 from tracekern.translate.rules import Site, rule
 from tracekern.translate.sizes import Int, memory_order, replaced, same
 from tracekern.translate.value import Value
@@ -67,7 +68,8 @@ def _slice(site: Site, x: Value, dim: int = 0, start: Int = None, end: Int = Non
 
 @view_rule("select")
 def _select(site: Site, x: Value, dim: int, index: Int) -> Value:
-    return x.at(wrap(dim, x.ndim), _from_start(index, x.shape[dim]))
+    dim, index = wrap(dim, x.ndim), _from_start(index, x.shape[dim])
+    return entry(x, {dim: int(index)}) if static(index, x.shape[dim]) else x.at(dim, index)
 
 
 @view_rule("split", "split_with_sizes")
@@ -79,7 +81,7 @@ def _split(site: Site, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
 
 @view_rule("unbind")
 def _unbind(site: Site, x: Value, dim: int = 0) -> list[Value]:
-    return [x.at(wrap(dim, x.ndim), index) for index in range(len(site.result))]
+    return [_select(site, x, dim, index) for index in range(len(site.result))]
 
 
 @rule("flip")
@@ -168,7 +170,7 @@ def _pad(site: Site, x: Value, padding: Sequence[Int], fill: Any = 0) -> Value:
     for dim, before, after in _paddings(x, padding):
         cut_before, cut_after = (-amount if amount < 0 else 0 for amount in (before, after))
         left, right = (
-            site.builder.full(replaced(x.shape, dim, size), fill, x.dtype)
+            site.builder.value(fill, x.dtype).expand(replaced(x.shape, dim, size))
             for size in (before + cut_before, after + cut_after)
         )
         x = site.builder.concat([left, x.slice(dim, cut_before, x.shape[dim] - cut_before - cut_after), right], dim)
