@@ -5,6 +5,7 @@ from tracekern.errors import ArgumentError, BackendError, BadIndexError, TraceEr
 from tracekern.jitted import jit, make_graph
 from tracekern.scans import associative_scan, cumprod, cumsum, reduce
 from tracekern.schedule.options import Schedule
+from tracekern.segments import segment_reduce
 
 __all__ = [
     "ArgumentError",
@@ -20,5 +21,6 @@ __all__ = [
     "jit",
     "make_graph",
     "reduce",
+    "segment_reduce",
     "testing",
 ]

@@ -59,7 +59,7 @@ def read(fn, args, kwargs, options):
         {lines}
         unusual = is_any_autocast_enabled() or are_transforms_active() or count_function_modes()
         settings = ambient() if unusual or forward_ad._current_level >= 0 else None
-        key = (settings, is_grad_enabled(), get_default_dtype(), {statics} options, {metadata})
+        key = (settings, is_grad_enabled(), get_default_dtype(), deterministic(), {statics} options, {metadata})
         return key, [{tensors}], [{floats}]
     except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
         return None
@@ -74,6 +74,7 @@ _NAMESPACE = {
     "ambient": ambient,
     "is_grad_enabled": torch.is_grad_enabled,
     "get_default_dtype": torch.get_default_dtype,
+    "deterministic": torch.are_deterministic_algorithms_enabled,
     "unusual_address": _unusual_address,
     "aliases": _aliases,
 }
@@ -119,4 +120,4 @@ def make_signature(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Si
     )
     namespace = _NAMESPACE | walk.constants
     exec(compile(source, "<frozen tracekern reader>", "exec"), namespace)
-    return Signature(namespace["read"], uses, 3 + len(statics), walk.arguments, len(walk.tensors))  # type: ignore[arg-type]
+    return Signature(namespace["read"], uses, 4 + len(statics), walk.arguments, len(walk.tensors))  # type: ignore[arg-type]
