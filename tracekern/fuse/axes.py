@@ -26,7 +26,7 @@ def _linked_dims(eqn: Eqn, operand: Var, facts: Facts) -> Iterator[tuple[int, in
         case "reduce":
             yield from zip((dim for dim in dims if dim != eqn.params["dim"]), dims)
         case _:
-            yield from zip(dims, dims)
+            yield from zip(dims, range(len(result.shape)))
 
 
 class Axes:

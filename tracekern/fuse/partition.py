@@ -19,7 +19,7 @@ from tracekern.fuse.limits import obstacle
 from tracekern.fuse.pack import pack
 from tracekern.fuse.pull import VIEWS, Context, Cut, Puller
 from tracekern.fuse.simplify import simplify
-from tracekern.fuse.stages import operands_of, stages_of, worth_storing
+from tracekern.fuse.stages import operands_of, stage_of, stages_of, worth_storing
 from tracekern.fuse.stores import StoreFinder
 from tracekern.fuse.windows import View, window
 from tracekern.graph import Eqn, Graph, Size, Var
@@ -90,7 +90,8 @@ class _Partitioner:
         for eqn in self.graph.eqns:
             if eqn.primitive == "call":
                 operands = tuple(self._operand(var, eqn) for var in operands_of(eqn))
-                calls[self.stages[eqn.outputs[0]]].append(Call(eqn, operands, tuple(map(self._stored, eqn.outputs))))
+                call = Call(eqn, operands, tuple(map(self._stored, eqn.outputs)))
+                calls[stage_of(eqn, self.stages, self.cuts)].append(call)
         for var, buffer in self.pending:
             if self._primitive(var) != "scatter" or buffer is not self.buffers[var]:
                 stage = self.stages[var] + (self._primitive(var) == "scatter")
@@ -199,7 +200,7 @@ def _without_dead_stores(steps: list[Kernel | Call], outputs: tuple[View, ...]) 
     for step in reversed(steps):
         if isinstance(step, Kernel):
             step = Kernel(tuple(store for store in step.stores if store.detail in needed))
-        if step.writes:
+        if isinstance(step, Call) or step.writes:  # a call without results is a check
             kept.insert(0, step)
             needed.update(step.reads)
     return kept

@@ -12,11 +12,14 @@ def operands_of(eqn: Eqn) -> list[Var]:
     return [atom for atom in eqn.inputs if isinstance(atom, Var)]
 
 
+def stage_of(eqn: Eqn, stages: dict[Var, int], cuts: Container[Var]) -> int:
+    return max((stages[var] + (var in cuts) for var in operands_of(eqn)), default=0) + (eqn.primitive == "call")
+
+
 def stages_of(graph: Graph, cuts: Container[Var]) -> dict[Var, int]:
     stages = dict.fromkeys(graph.inputs, 0)
     for eqn in graph.eqns:
-        latest = max((stages[var] + (var in cuts) for var in operands_of(eqn)), default=0)
-        stages |= dict.fromkeys(eqn.outputs, latest + (eqn.primitive == "call"))
+        stages |= dict.fromkeys(eqn.outputs, stage_of(eqn, stages, cuts))
     return stages
 
 
@@ -27,7 +30,7 @@ def worth_storing(graph: Graph, stages: dict[Var, int], cuts: Container[Var], fa
     for var in graph.outputs:
         kernels[var].add(stages[var])
     for eqn in reversed(graph.eqns):
-        stage = stages[eqn.outputs[0]] - (eqn.primitive == "call")
+        stage = stage_of(eqn, stages, cuts) - (eqn.primitive == "call")
         is_stored = eqn.primitive == "call" or eqn.outputs[0] in cuts
         needed = {stage} if is_stored else set[int]().union(*(kernels[var] for var in eqn.outputs))
         for var in operands_of(eqn):

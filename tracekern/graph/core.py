@@ -16,7 +16,7 @@ Besides the pointwise ops of `ops.py`, whose operands are literals or have the r
 | `loop`      | carries, others | body, count | the carries after `carries = body(step, *carries, *others)` |
 | `as_real`   | x              |        | a complex input or call's result as real [..., 2], in the same memory |
 | `as_complex`| x              |        | the inverse, for an output or a call; x has its pairs innermost |
-| `call`      | tensors        | function, label | `function(*tensors, evaluate=...)` runs in PyTorch and returns a list |
+| `call`      | tensors        | function, label | `function(*tensors, evaluate=...)` runs in PyTorch and gives a list |
 
 A gather's indices are int64, have the result's shape, and are asserted to lie in [0, size). With `checked=False`
 they are not, and the result is undefined where one is out of range.
