@@ -25,7 +25,7 @@ def _steps(offset: Index, facts: Facts) -> dict[Axis, int]:
 class Traffic:
     def __init__(self, kernel: Kernel, facts: Facts) -> None:
         def volume(access: Node) -> int:
-            return access.dtype.itemsize * prod(facts.bucket(axis.size) for axis in access.axes)
+            return access.dtype.itemsize * prod(facts.bucket(axis.size) for axis in access.indices[0].axes)
 
         accesses = sorted(kernel.accesses, key=volume, reverse=True)
         steps = {access: _steps(access.indices[0], facts) for access in accesses}
