@@ -67,6 +67,8 @@ EXPLICIT = {
     "copy": written(lambda x: x[1].copy_(x[0])),
     "zero": written(lambda x: x[:, ::2].zero_()),
     "put_under_mask": written(lambda x: x.__setitem__(x > 0, 1)),
+    "set_by_index": lambda x: x.scatter(1, x.argmax(1, keepdim=True), x + 1),
+    "segments": lambda x: tk.segment_reduce("max", x, torch.arange(3, device=x.device) // 2, 2),
     "constant": lambda x: x + torch.tensor([1, 0, 2, 3], device=x.device),
     "windows": lambda x: (x.t().as_strided([2, 3], [1, 4]), aten.as_strided_copy((x + 1)[1:], [2, 2], [3, 1], 5)),
     "aliases": lambda x: (aten.alias(x), x.detach(), torch.ops.prims.convert_element_type(x, torch.float64)),

@@ -176,6 +176,12 @@ def test_gradients(name):
     assert torch.autograd.gradcheck(tk.jit(fn, backend=name), (*inputs, torch.tensor([3, 0, 3, 3, 1, 0, 3])))
 
 
+def test_vmap_over_the_rows_of_several_tables():
+    x, ids = torch.randn(3, 4, 2), torch.tensor([0, 0, 0, 2])
+    result = torch.vmap(lambda x: tk.segment_reduce("sum", x, ids, 3))(x)
+    assert_close(result, torch.zeros(3, 3, 2).index_add(1, ids, x))
+
+
 def test_new_sizes_outside_jit_share_a_trace():
     tk.segment_reduce("sum", torch.ones(5, 3), torch.arange(5), 7)
     with mock.patch("tracekern.dispatch.make_trace", side_effect=AssertionError("traced again")):

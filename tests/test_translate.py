@@ -248,7 +248,7 @@ def test_attention_without_dropout_is_not_random():
 def test_a_check_in_pytorch_is_kept():
     singular = torch.zeros(2, 2)
     graph = translate(make_fx(lambda x: [torch.linalg.inv(x)], tracing_mode="fake")(singular))
-    with pytest.raises(torch.linalg.LinAlgError):
+    with pytest.raises(tk.TracekernError, match="singular"):
         evaluate(graph, [singular], {})
 
 

@@ -2,7 +2,6 @@
 
 # ruff: noqa: F401
 from contextlib import AbstractContextManager
-
 from typing import Any
 
 import torch

@@ -64,6 +64,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     FOLD: _fold,
     SEGMENT_ENDS: segment_ends,
     **LAST_WRITE_WINS,
+    _aten.sym_size.int: torch.Tensor.size,  # which has no rule for vmap
     _aten.copy.default: _copy,  # which has no derivative
     # A real tensor's strides may differ from those that tracing saw, and only views depend on them.
     _aten.view.default: torch.reshape,
