@@ -22,6 +22,7 @@ from tracekern.translate.value import Value
 
 TILE_ELEMENTS = 4096
 FEWEST_ROWS, MOST_ROWS = 128, 2048
+PADDING = (1 << 63) - 1
 
 
 def _rows_per_tile(width: Int) -> int:
@@ -84,22 +85,24 @@ def _in_tiles(scan: Eqn, states: Sequence[Value], ids: Value, fills: Sequence[Va
         totals = [x / totals[flag - 1].to(x.dtype) for x in totals[: flag - 1]] if mean else totals
         return [tiling.put(base, x, index, mask) for base, x in zip(bases, totals)]
 
-    this, following = (ids.slice(0, start, shape[0] - 1) for start in (0, 1))
-    changes, true = this.ne(following), builder.full((1,), True, torch.bool)
-    starts = tiling.tiled(builder.concat([true, changes], 0), True)
-    ends = tiling.tiled(builder.concat([changes, true], 0), False)
-    falls, index = tiling.tiled(this > following, False), tiling.tiled(ids, 0)
+    # Padding has an id of its own, above the rest, so it is a segment that never ends.
+    ids = ids.to(torch.int64).minimum(PADDING - 1)
+    index = tiling.tiled(ids, PADDING)
+    following = tiling.tiled(ids.slice(0, 1, shape[0] - 1), PADDING)
+    previous = tiling.tiled(builder.concat([builder.full((1,), -PADDING, torch.int64), ids], 0), PADDING)
+    starts, ends, falls = index.ne(previous), index.ne(following), index > following
+    began_here = index.ne(previous.slice(1, 0, 1))
 
     leaves = [Value(builder, x, shape) for x in scan.inputs]
     captured = [x.at(0, 0) for x in leaves[flag + 1 :]]
     local = builder.scan(combine, [*(tiling.tiled(x, 0) for x in leaves[:flag]), starts, *captured], 1, name=name)
     # The scatter's own check of its index reports ids that decrease.
-    results = store(fills, local, falls.select(-1, index), (ends & local[flag]) | falls)
+    results = store(fills, local, falls.select(-1, index), (ends & began_here) | falls)
 
-    tails = [x.at(1, tiling.size - 1) for x in local[: flag + 1]]
+    tails, restarts = [x.at(1, tiling.size - 1) for x in local[:flag]], began_here.at(1, tiling.size - 1)
     tile, blank = builder.iota(starts.shape), partial(builder.full, tails[0].shape, 0)
-    heads = [tiling.put(blank(x.dtype), x, tile, ends & ~local[flag]) for x in local[:flag]]
-    before = builder.scan(combine, [*tails, *captured], 0, exclusive=True, name=name)
+    heads = [tiling.put(blank(x.dtype), x, tile, ends & ~began_here) for x in local[:flag]]
+    before = builder.scan(combine, [*tails, restarts, *captured], 0, exclusive=True, name=name)
     totals = combine(before, [*heads, blank(torch.bool), *captured])
-    has_head = ~starts.at(1, 0) & (tails[flag] | ends.at(1, tiling.size - 1))
+    has_head = ~starts.at(1, 0) & (restarts | ends.at(1, tiling.size - 1))
     return store(results, totals, index.at(1, 0), has_head)
