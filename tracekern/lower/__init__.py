@@ -55,9 +55,7 @@ def _lower(kernel: Kernel, b: Builder, name: str) -> TileProgram:
         blocks = (lower_looped if plan.kind == "looped" else lower_split)(b, kernel, plan.walked, block)
     body, scalars = b.finish()
 
-    widest = max(pointer.alignment // pointer.value.dtype.itemsize for pointer in b.pointers.values())
     for scalar in scalars:
-        if scalar.value.dtype == b.index_dtype:
-            while scalar.divisor < widest and b.facts.divides(2 * scalar.divisor, scalar.expression):
-                scalar.divisor *= 2
+        if b.facts.divides(width := b.aligned.get(scalar.expression, 1), scalar.expression):
+            scalar.divisor = width
     return TileProgram(name, plan, tuple(b.pointers.values()), scalars, body, blocks, b.scratch)

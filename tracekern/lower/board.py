@@ -17,7 +17,7 @@ from tracekern.lower import folds
 from tracekern.lower.builder import Builder, joined, named
 from tracekern.lower.grid import tile_count, tiles_along
 from tracekern.lower.program import READY, Let, Value
-from tracekern.schedule.plan import Dim
+from tracekern.schedule.plan import VECTOR_BYTES, Dim
 
 
 class Board:
@@ -35,6 +35,7 @@ class Board:
         self.fields = sum(dtype.itemsize // 4 for dtype in self.dtypes)
         words = rows * 2 * tile_count(b, axis) * self.fields * self.width
         self.pointer = b.scratch_pointer("board", torch.int64, words, zeroed=True)
+        self.pointer.alignment = VECTOR_BYTES
         # Triton copies a small tensor across threads and tests one copy, so each thread has to poll its own word.
         along = plan.dims[axis]
         slots = max(next_power_of_two(plan.levels * plan.radix), along.threads, plan.threads // self.width)

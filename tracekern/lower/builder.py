@@ -46,6 +46,7 @@ class Builder:
         self.pointers: dict[tuple[Buffer, torch.dtype], Pointer] = {}
         self.scalars: dict[tuple[sympy.Expr, torch.dtype], Scalar] = {}
         self.scratch: dict[Buffer, bool] = {}
+        self.aligned: dict[Size, int] = {}  # sizes on which a vector's width rests, if they are multiples of it
         self._functions: dict[Combine, Function] = {}
         self._aranges: dict[Dim, Value] = {}
         self._preamble: list[Statement] = []
@@ -185,10 +186,15 @@ class Builder:
             op, inputs, (result,) = eqn.primitive, eqn.inputs, eqn.outputs
             if op == "mul" and result.dtype.is_floating_point and uses[result] == 1:
                 products[result] = inputs
-            elif op == "add" and not products.keys().isdisjoint(inputs):
-                product, addend = inputs if inputs[0] in products else inputs[::-1]
-                op, inputs = "fma", (*products[product], addend)
-            values[result] = self.pointwise(op, [read(atom) for atom in inputs], result.dtype)
+            operands = [read(atom) for atom in inputs]
+            if op in ("add", "sub") and not products.keys().isdisjoint(inputs):
+                fused = int(inputs[0] not in products)
+                terms = [[value] for value in operands]
+                terms[fused] = [read(atom) for atom in products[inputs[fused]]]
+                if op == "sub":
+                    terms[1][0] = self.op("neg", terms[1][0])
+                op, operands = "fma", terms[fused] + terms[1 - fused]
+            values[result] = self.pointwise(op, operands, result.dtype)
         return [read(atom) for atom in combine.outputs]
 
     def function(self, combine: Combine) -> Function:

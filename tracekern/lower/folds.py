@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 
@@ -71,28 +71,50 @@ class Leaves:
         present = b.constant(True, torch.bool) if self.fold.op == "scan" and not how.reverse else self.present
         return reduce(b, swapped(how.combine) if how.reverse else how.combine, self.values, self.dim, present)
 
-    def scan(self, prefix: Prefix | None = None) -> tuple[list[Value], list[Value]]:
-        """The scan's results, and the inclusive prefix at the tile's end."""
-        b, how, count = self.builder, self.fold.detail, len(self.values)
-        combine, leaves = how.combine, list(self.values)
-        is_first = b.op("eq", b.arange(self.dim), self.dim.extent - 1 if how.reverse else 0)
-        if prefix is not None:
-            # The prefix joins the first element alone, which costs the other elements nothing.
-            joined_leaves = b.apply(combine, [prefix.leaves.get(n, leaf) for n, leaf in enumerate(leaves)], leaves)
-            joins = named(b.op("and", is_first, prefix.exists), "joins")
-            leaves = [b.op("where", joins, joined_leaves[n], leaf) if n in prefix.leaves else leaf
-                      for n, leaf in enumerate(leaves)]  # fmt: skip
-        operands: Sequence[Value] = leaves
+    @cached_property
+    def _local(self) -> tuple[list[Value], list[Value]]:
+        return self._scan(self.values)
+
+    def _scan(self, leaves: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+        b, how, count = self.builder, self.fold.detail, len(leaves)
+        combine = how.combine
         if how.reverse:
-            combine, operands = _without_padding(b, combine, leaves, self.present)
-        operands = tuple(b.broadcast(leaf, self.dims) for leaf in operands)
+            combine, leaves = _without_padding(b, combine, leaves, self.present)
+        operands = tuple(b.broadcast(leaf, self.dims) for leaf in leaves)
         scanned = [Value(leaf.dtype, self.dims, "scanned") for leaf in operands]
         totals = [Value(leaf.dtype, without(self.dims, self.dim), "total") for leaf in operands]
         attributes = {"combine": b.function(combine), "dim": self.dim, "reverse": how.reverse}
         b.body.append(Let("scan", operands, (*scanned, *totals), attributes))
-        if how.exclusive:
-            for n, leaf in enumerate(scanned[:count]):
-                scanned[n] = b.emit("shift", [leaf], Value(leaf.dtype, self.dims), dim=self.dim, reverse=how.reverse)
-                if prefix is not None and n in prefix.leaves:
-                    scanned[n] = b.op("where", is_first, prefix.leaves[n], scanned[n])
         return scanned[:count], totals[:count]
+
+    def _is_first(self) -> Value:
+        return self.builder.op("eq", self.builder.arange(self.dim), (self.dim.extent - 1) * self.fold.detail.reverse)
+
+    def _after(self, prefix: Prefix, leaves: Sequence[Value], where: Value) -> list[Value]:
+        b, before = self.builder, [prefix.leaves.get(n, leaf) for n, leaf in enumerate(leaves)]
+        both = b.apply(self.fold.detail.combine, before, leaves)
+        return b.select(where, [both[n] if n in prefix.leaves else leaf for n, leaf in enumerate(leaves)], leaves)
+
+    def _results(self, inclusive: list[Value], prefix: Prefix | None) -> list[Value]:
+        b, how = self.builder, self.fold.detail
+        if not how.exclusive:
+            return inclusive
+        shifted = [b.emit("shift", [x], Value(x.dtype, x.dims), dim=self.dim, reverse=how.reverse) for x in inclusive]
+        if prefix is None:
+            return shifted
+        return b.select(self._is_first(), [prefix.leaves.get(n, x) for n, x in enumerate(shifted)], shifted)
+
+    def scan_ahead(self) -> list[Value]:
+        """Scans the tile on its own, which needs no prefix, and returns its total."""
+        return self._local[1]
+
+    def scan(self, prefix: Prefix | None = None) -> list[Value]:
+        """The results, where the prefix is late: it joins every element of the tile's own scan."""
+        scanned = self._local[0]
+        return self._results(self._after(prefix, scanned, prefix.exists) if prefix else scanned, prefix)
+
+    def scan_from(self, prefix: Prefix) -> tuple[list[Value], list[Value]]:
+        """The results and the next prefix. A prefix known beforehand joins the first element alone."""
+        joins = named(self.builder.op("and", self._is_first(), prefix.exists), "joins")
+        scanned, totals = self._scan(self._after(prefix, self.values, joins))
+        return self._results(scanned, prefix), totals

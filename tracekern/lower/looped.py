@@ -106,7 +106,7 @@ class _Walker:
             leaf: loop.variable(b.constant(0, scan.operands[leaf].dtype), "carry", dims)
             for leaf in folds.carried_leaves(self.kernel, scan)
         }
-        tile.results[scan], totals = tile.leaves(scan).scan(folds.Prefix(carries, has_prefix))
+        tile.results[scan], totals = tile.leaves(scan).scan_from(folds.Prefix(carries, has_prefix))
         for leaf, carry in carries.items():
             loop.update(carry, totals[leaf])
             if save and scan in self.saved:
@@ -121,7 +121,7 @@ class _Walker:
             )
             for leaf, pointer in self.saved[scan].items()
         }
-        tile.results[scan], _ = tile.leaves(scan).scan(folds.Prefix(prefix, has_prefix))
+        tile.results[scan], _ = tile.leaves(scan).scan_from(folds.Prefix(prefix, has_prefix))
 
     def _accumulate(
         self, loop: Loop, tile: Tile, fold: Node, has_prefix: Value, backwards: bool

@@ -15,7 +15,7 @@ from tracekern.fuse.kernel import Kernel, Node, walk
 from tracekern.graph import Size
 from tracekern.lower.board import Board
 from tracekern.lower.builder import Builder, named
-from tracekern.lower.folds import carried_leaves
+from tracekern.lower.folds import Leaves, carried_leaves
 from tracekern.lower.grid import Grid, tile_count, tiles_along
 from tracekern.lower.program import Value
 from tracekern.lower.tile import Tile
@@ -31,6 +31,7 @@ class _Pipeline:
         self.b, self.kernel, self.axis = b, kernel, axis
         self.grid = Grid(b, b.plan.dims, always=axis)
         self.boards: dict[Node, Board] = {}
+        self.held: dict[Node, Leaves] = {}  # the folds' operands that this stage's tile already has
 
     def _stages(self) -> list[tuple[Size, list[Pass]]]:
         """Passes, grouped by how many tiles they run behind the first."""
@@ -61,17 +62,20 @@ class _Pipeline:
                     if axis is not self.axis:
                         row = b.op("add", b.op("mul", row, tiles_along(b, axis)), numbers[axis])
                 tile = Tile(b, numbers, is_last_use=is_last and not is_first)
+                self.held = {}
                 for current in group:
-                    self._run(current, tile, named(row, "row"))
+                    self._run(current, tile, named(row, "row"), goes_on=current is not group[-1])
                 if is_last:
                     self._store_totals(numbers, row)
         return self.grid.size + stages[-1][0]
 
-    def _run(self, current: Pass, tile: Tile, row: Value) -> None:
+    def _run(self, current: Pass, tile: Tile, row: Value, goes_on: bool) -> None:
         self._resolve(current.folds + current.stores, tile, row, tile.numbers[self.axis])
         for fold in current.folds:
             rows = product(tile_count(self.b, axis) for axis in self.grid.axes if axis is not self.axis)
-            totals = tile.leaves(fold).total()
+            leaves = self.held[fold] = tile.leaves(fold)
+            is_ordered_scan = fold.op == "scan" and not fold.detail.combine.commutative
+            totals = leaves.scan_ahead() if goes_on and is_ordered_scan else leaves.total()
             self.b.comment("Publish this tile's total, and that of each node of the tree that it completes.")
             self.boards[fold] = Board(self.b, fold, tile.dims_of(fold.axes - {self.axis}), rows)
             self.boards[fold].announce(row, tile.numbers[self.axis], totals)
@@ -89,10 +93,12 @@ class _Pipeline:
                 self.b.comment("Fold the totals of the whole row.")
                 tile.results[fold] = self.boards[fold].total(row)
             elif node in self.boards:
-                leaves = tile.leaves(node)
-                self.b.comment("Fold the totals of the earlier tiles, and scan on from there.")
+                leaves = self.held.get(node) or tile.leaves(node)
+                if node in self.held:  # its neighbours started when it did, so there is a wait to fill
+                    leaves.scan_ahead()
+                self.b.comment("Fold the totals of the earlier tiles, and put that in front.")
                 prefix = self.boards[node].prefix(row, number, carried_leaves(self.kernel, node))
-                tile.results[node], _ = leaves.scan(prefix)
+                tile.results[node] = leaves.scan(prefix) if node in self.held else leaves.scan_from(prefix)[0]
 
     def _store_totals(self, numbers: dict[Axis, Value], row: Value) -> None:
         b, stores = self.b, [store for store in self.kernel.stores if self.axis not in store.axes]

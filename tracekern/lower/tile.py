@@ -13,7 +13,7 @@ from tracekern.fuse.kernel import Node, Repeat, loop_parts, walk
 from tracekern.lower import folds
 from tracekern.lower.builder import Builder, joined, named
 from tracekern.lower.program import Value
-from tracekern.lower.vectors import vector_of
+from tracekern.lower.vectors import deciding_sizes, vector_of
 from tracekern.schedule.plan import Dim
 
 
@@ -123,6 +123,8 @@ class Tile:
         axis, vector = self._vector(access)
         pointer = b.pointer(access)
         pointer.alignment = max(pointer.alignment, abs(vector) * access.dtype.itemsize)
+        for size in deciding_sizes(access, axis, abs(vector)) if axis and vector != 1 else ():
+            b.aligned[size] = max(abs(vector), b.aligned.get(size, 1))
         if vector > 0:
             return self.index(offset, name), self._mask(access, conditions), vector
         assert axis is not None
@@ -190,7 +192,7 @@ class Tile:
         if fold in self.builder.plan.products:
             return [self._product(fold)]
         leaves = self.leaves(fold)
-        return leaves.scan()[0] if fold.op == "scan" else leaves.total()
+        return leaves.scan() if fold.op == "scan" else leaves.total()
 
     def _product(self, fold: Node) -> Value:
         b, axis = self.builder, fold.detail.axis

@@ -1,8 +1,11 @@
 """Works out how wide a load or a store can be."""
 
+from collections.abc import Iterator
+
 from tracekern.facts import Facts
 from tracekern.fuse.index import Axis, Index, Lookup, Quotient, Remainder, extremes
 from tracekern.fuse.kernel import Node
+from tracekern.graph import Size
 from tracekern.schedule.plan import VECTOR_BYTES
 
 
@@ -43,3 +46,14 @@ def vector_of(access: Node, axis: Axis, most: int, facts: Facts) -> int:
                 return slope * width
         width //= 2
     return 1
+
+
+def deciding_sizes(access: Node, axis: Axis, width: int) -> Iterator[Size]:
+    """What a toolchain that works out vectors for itself has to know the divisors of, in every spelling."""
+    offset, *conditions = access.indices
+    yield axis.size
+    for index in (offset, *(each for each in conditions if axis in each.axes)):
+        for part in index.parts():
+            divisors = (term.divisor for term in part.terms if isinstance(term, Quotient | Remainder))
+            for size in (part.offset, part.offset + 1, part.offset + 1 - width, *part.terms.values(), *divisors):
+                yield from (size, -size)

@@ -39,6 +39,11 @@ class _Scheduler:
         leaf_bytes = (sum(leaf.dtype.itemsize for leaf in fold.operands) for fold in kernel.folds)
         # Leaves are made and used up a few at a time, where loads are all in flight at once.
         self.element_bytes = max(1, self.traffic.loaded_bytes, max(leaf_bytes, default=0) // 2)
+        ordered = (
+            fold.detail.combine for fold in kernel.folds if fold.op == "scan" or not fold.detail.combine.commutative
+        )
+        self.cost = sum(8 if eqn.primitive in _COSTLY_OPS else 1 for combine in ordered for eqn in combine.eqns)
+        self.is_bulky = self.cost >= shapes.BULKY_COST
 
     def _bucket(self, axis: Axis) -> int:
         return self.facts.bucket(axis.size)
@@ -86,24 +91,23 @@ class _Scheduler:
         """Up to `columns` neighbours along a parallel axis that is the fastest, or whole sectors of a lesser one."""
         neighbours = prod(self._bucket(axis) for axis in self.traffic.contiguous if axis in self.parallel)
         wanted = columns if self.order[0] in self.parallel else SECTOR_BYTES // min(self.traffic.itemsizes)
-        return self.options.width or min(neighbours, wanted, max(1, 256 // self._whole(walked)))
-
-    def _is_costly(self) -> bool:
-        eqns = (eqn for fold in self.kernel.folds if fold.op == "scan" for eqn in fold.detail.combine.eqns)
-        return sum(8 if eqn.primitive in _COSTLY_OPS else 1 for eqn in eqns) >= 16
+        return self.options.width or min(1 if self.is_bulky else neighbours, wanted, max(1, 256 // self._whole(walked)))
 
     def _serial_shape(self, walked: Axis) -> Shape | None:
         """A shape of one warp, if arithmetic is the limit and there are rows enough to keep the GPU busy that way."""
-        if self.order[0] is not walked or not self._fills(1, times=8):
+        if self.is_bulky or self.order[0] is not walked or not self._fills(1, times=8):
             return None
         if self.traffic.expansion >= 4 and 1 < self._whole(walked) <= 128:
             return shapes.EXPANDING
-        return shapes.COSTLY_COMBINE if self._is_costly() and self._whole(walked) == 1 else None
+        return shapes.COSTLY_COMBINE if self.cost >= shapes.COSTLY_COST and self._whole(walked) == 1 else None
 
     def _kind(self, walked: Axis) -> Kind:
         length, whole = self.held[walked], self._whole(walked)
         if self.options.tile is not None and length <= self.options.tile:
             return "persistent"
+        if self.is_bulky and self.options.tile is None:
+            tiles = length * whole * self._width(walked, shapes.COLUMNS) // self._capacity(shapes.BULKY)
+            return "persistent" if tiles <= 1 else "looped" if tiles <= 16 or self._fills(1, times=4) else "split"
         sweeps = passes(self.kernel, walked, scans_are_immediate=True)
         has_scans = any(fold.op == "scan" for fold in self.kernel.folds)
         # Holding the axis saves a second read, which is worth a narrower tile.
@@ -125,13 +129,13 @@ class _Scheduler:
     # The three kinds
 
     def _persistent(self, walked: Axis) -> Plan:
-        held = prod(self.held.values())
+        held, shape = prod(self.held.values()), shapes.BULKY if self.is_bulky else shapes.PERSISTENT
         room = max(1, self._capacity(shapes.LONGEST_PERSISTENT) // held)
-        width = max(min(self._width(walked, shapes.SPLIT_COLUMNS), room), self._capacity(shapes.PERSISTENT) // held)
-        extents = self.held | self._spread(self.options.width or width)
-        return self._laid_out("persistent", walked, extents, shapes.PERSISTENT)
+        width = max(min(self._width(walked, shapes.SPLIT_COLUMNS), room), self._capacity(shape) // held)
+        return self._laid_out("persistent", walked, self.held | self._spread(self.options.width or width), shape)
 
     def _tiled(self, kind: Kind, walked: Axis, shape: Shape, width: int, vector: int | None = None) -> Plan:
+        shape, vector = (shapes.BULKY, None) if self.is_bulky else (shape, vector)
         extents = self._spread(width)
         room = self._capacity(shape) // (self._whole(walked) * prod(extents.values()))
         tile = self.options.tile or min(self.held[walked], max(2, room))
@@ -149,16 +153,17 @@ class _Scheduler:
             vector = width // WARP or None  # a warp lies across the columns, and each lane folds serially
         else:
             shape = shapes.LOOPED if self._fills(width, times=4) else shapes.LOOPED_FEW_ROWS
-        return replace(self._tiled("looped", walked, shape, width, vector), prefetch=self.options.prefetch is not False)
+        prefetch = not self.is_bulky if self.options.prefetch is None else self.options.prefetch
+        return replace(self._tiled("looped", walked, shape, width, vector), prefetch=prefetch)
 
     def _split(self, walked: Axis) -> Plan:
         plan = self._tiled("split", walked, shapes.SPLIT, self._width(walked, shapes.SPLIT_COLUMNS))
         tile, elements = plan.dims[walked].extent, prod(dim.extent for dim in plan.dims.values())
-        radix = self.options.radix or (32 if elements == tile else 8)
+        radix = self.options.radix or (4 if self.is_bulky else 32 if elements == tile else 8)
         # A count of up to all the tiles has to fit the levels' digits.
         levels = next(levels for levels in count(1) if radix**levels > self.held[walked] // tile)
         gaps = max(1, len(passes(self.kernel, walked, scans_are_immediate=False)) - 1)
-        lead = shapes.LEAD_BYTES // (gaps * elements * max(2, self.traffic.loaded_bytes))
+        lead = 0 if self.is_bulky else shapes.LEAD_BYTES // (gaps * elements * max(2, self.traffic.loaded_bytes))
         return replace(plan, radix=radix, levels=levels, lead=lead if self.options.lead is None else self.options.lead)
 
     def _laid_out(

@@ -28,7 +28,10 @@ LOOPED_COLUMNS = Shape(4, 256, 64)
 COSTLY_COMBINE = Shape(1, 128, 16)
 EXPANDING = Shape(1, 256, 64)
 SPLIT = Shape(4, 256, 64)
+# Every step of a fold is another inlined copy of the combine, so a large one gets the tile with the fewest steps.
+BULKY = Shape(1, 1 << 16, 2)
 
+COSTLY_COST, BULKY_COST = 16, 192  # of a kernel's combines, in simple ops
 COLUMNS = 64  # of a looped tile across an outer axis, or half as many where that is needed to fill the GPU
 SPLIT_COLUMNS = 32
 SHARING_ROWS = 4  # of an expanding tile, which share the loads that don't vary across them

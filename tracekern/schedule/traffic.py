@@ -27,7 +27,14 @@ class Traffic:
         def volume(access: Node) -> int:
             return access.dtype.itemsize * prod(facts.bucket(axis.size) for axis in access.indices[0].axes)
 
-        accesses = sorted(kernel.accesses, key=volume, reverse=True)
+        # Loads of neighbours, such as `x[1:]` beside `x[:-1]`, move the same bytes.
+        distinct = {
+            (access.detail, *access.indices[0].terms.items())
+            if 1 in access.indices[0].terms.values()
+            else access: access
+            for access in kernel.accesses
+        }
+        accesses = sorted(distinct.values(), key=volume, reverse=True)
         steps = {access: _steps(access.indices[0], facts) for access in accesses}
         total = sum(map(volume, accesses))
         along: dict[Axis, int] = defaultdict(int)
@@ -42,7 +49,7 @@ class Traffic:
         self.contiguous = [axis for axis in sorted(along, key=lambda axis: -along[axis]) if 8 * along[axis] >= total]
         rest = sorted((axis for axis in kernel.axes if axis not in self.contiguous), key=distance)
         self.fastest_first = self.contiguous + rest
-        self.itemsizes = [access.dtype.itemsize for access in accesses if 32 * volume(access) >= volume(accesses[0])]
+        self.itemsizes = [access.dtype.itemsize for access in accesses if 8 * volume(access) >= volume(accesses[0])]
         # For each element of the iteration space: the bytes loaded, and how many there are to one in memory.
         space = prod(facts.bucket(axis.size) for axis in kernel.axes)
         self.loaded_bytes = sum(volume(access) for access in accesses if access.op == "load") // space

@@ -4,15 +4,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import cutlass
 import torch
 import tvm_ffi  # noqa: F401  # launches need it, so its absence should show as "not installed"
-from cutlass import cute
+from cutlass import Int32, cute
 from cutlass.cute.runtime import make_fake_stream, make_ptr
 
-from tracekern.backends.cute.emit import CuteWriter, type_name
+from tracekern.backends.cute.emit import CuteWriter
 from tracekern.backends.gpu import KernelBackend, Launcher, load_module
-from tracekern.lower.program import TileProgram, lets
+from tracekern.lower.program import TileProgram
 from tracekern.program import Launch
 
 
@@ -28,16 +27,11 @@ class CuteBackend(KernelBackend):
         return CuteWriter(program).module()
 
     def _compile(self, launch: Launch, capability: int, *options: str) -> Any:
-        program = launch.program
-        pointers = [
-            make_ptr(getattr(cutlass, type_name(each.value.dtype)), 0, cute.AddressSpace.gmem)
-            for each in program.pointers
-        ]
-        scalars = [getattr(cutlass, type_name(each.value.dtype))(0) for each in program.scalars]
-        options += ("--enable-tvm-ffi", f"--gpu-arch sm_{capability}")
-        options += ("--enable-assertions",) * any(let.op == "check" for let in lets(program.body))
-        arguments = (cutlass.Int32(0), make_fake_stream(), *pointers, *scalars)
-        return cute.compile(load_module(launch.source).launch, *arguments, options=" ".join(options))
+        module = load_module(launch.source)
+        pointers = [make_ptr(dtype, 0, cute.AddressSpace.gmem) for dtype in module.POINTEES]
+        arguments = (Int32(0), make_fake_stream(), *pointers, *(dtype(0) for dtype in module.SCALARS))
+        options += (module.OPTIONS, f"--gpu-arch sm_{capability}")
+        return cute.compile(module.launch, *arguments, options=" ".join(options))
 
     def machine_code(self, launch: Launch, capability: int) -> tuple[str, bytes]:
         with tempfile.TemporaryDirectory() as folder:

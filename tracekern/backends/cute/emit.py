@@ -38,7 +38,21 @@ def type_name(dtype: torch.dtype) -> str:
 class CuteWriter(Writer):
     """A value over no dims is a DSL scalar. Any other is a `Tile`: this thread's share of it."""
 
-    RESERVED = ("cute", "ops", "memory", "folds", "Dim", "launch", "blocks", "stream", *map(type_name, ops.DTYPES))
+    RESERVED = (
+        "cute",
+        "ops",
+        "memory",
+        "folds",
+        "Dim",
+        "launch",
+        "kernel",
+        "blocks",
+        "stream",
+        "POINTEES",
+        "SCALARS",
+        "OPTIONS",
+        *map(type_name, ops.DTYPES),
+    )
 
     def __init__(self, program: TileProgram) -> None:
         super().__init__(program)
@@ -68,6 +82,13 @@ class CuteWriter(Writer):
             shape = f"grid=(blocks, 1, 1), block=({self.plan.threads}, 1, 1), smem={self._shared_bytes()}"
             self.line(f"kernel = {self.kernel_name}({', '.join(parameters)})")
             self.line(f"kernel.launch({shape}, stream=stream)")
+        pointees = [self._type(pointer.value.dtype) for pointer in self.program.pointers]
+        scalars = [self._type(scalar.value.dtype) for scalar in self.program.scalars]
+        options = "--enable-tvm-ffi" + " --enable-assertions" * any(
+            let.op == "check" for let in lets(self.program.body)
+        )
+        self.lines += ["", "", f"POINTEES = {as_tuple(pointees)}", f"SCALARS = {as_tuple(scalars)}"]
+        self.line(f"OPTIONS = {options!r}")
         imports = [f"from cutlass import {', '.join(sorted(self._types))}, cute", ""]
         imports += ["from tracekern.backends.cute import folds, memory, ops", "from tracekern.schedule.plan import Dim"]
         return "\n".join([f"# {self.plan}", *imports, *self.lines, ""])

@@ -39,6 +39,10 @@ FLOAT_OPS = {
 }
 FLOAT32_OPS = {"div": "tl.div_rn({0}, {1})"}  # its `/` is approximate
 
+# For each load and store, Triton's search for a layout takes time quadratic in the kernel's size. Past this many
+# operations in combines that is most of a minute, and arithmetic hides the cost of accesses that it has not tuned.
+MOST_COMBINE_OPS_WITH_LAYOUTS = 1000
+
 _PREFIXES = {"int": "i", "uint": "u", "float": "fp", "bfloat": "bf"}
 
 
@@ -72,6 +76,8 @@ class TritonWriter(Writer):
             if let.op == "scan" or (let.op == "reduce" and not let.attributes["combine"].commutative)
         )
         self._dealt = {dim for dim in ordered if dim.place != self.plan.rank - 1 and dim.run > 1 and dim.threads > 1}
+        folds = (let for let in lets(program.body) if let.op in ("scan", "reduce"))
+        self._hides_accesses = sum(len(let.attributes["combine"].body) for let in folds) > MOST_COMBINE_OPS_WITH_LAYOUTS
 
     def module(self) -> str:
         self.lines += [f"# {self.plan}", "import triton", "import triton.language as tl"]
@@ -142,6 +148,11 @@ class TritonWriter(Writer):
                 return f"tiles.flip_vectors({{0}}, {attributes['vector']})"
             case "shift":
                 return self._shift(attributes["dim"], attributes["reverse"], let.results[0].dims)
+            case "load" | "store" if self._is_hidden(held := (*let.operands, *let.results)[2], let.operands[0]):
+                zero = f"tl.full([], 0, tl.{dtype_name(held.dtype)})"
+                instruction, value = ("st", "{2}") if let.op == "store" else ("ld", zero)
+                address = f"{self.text(attributes['pointer'].value)} + {{0}}"
+                return f"tiles.opaque({instruction!r}, {address}, {{1}}, {value})"
             case "load" | "store":
                 arguments = [f"{self.text(attributes['pointer'].value)} + {{0}}"]
                 arguments += ["{2}"] * (let.op == "store") + ["{1}"] * (not let.operands[1].constant)
@@ -161,6 +172,9 @@ class TritonWriter(Writer):
                 return f"tiles.check({{0}}, {attributes['message']!r})"
         tables = [FLOAT32_OPS] * (dtype == torch.float32) + [FLOAT_OPS] * bool(dtype and dtype.is_floating_point)
         return next((table[let.op] for table in (*tables, OPS) if let.op in table), None)
+
+    def _is_hidden(self, held: Value, offsets: Value) -> bool:
+        return self._hides_accesses and bool(offsets.dims) and held.dtype.itemsize >= 4
 
     def _dot(self, let: Let) -> str:
         inner, (rows, columns) = let.attributes["dim"], let.results[0].dims
@@ -234,11 +248,7 @@ class TritonWriter(Writer):
                 value = f"tl.reshape({value}, {self._shape(total.dims)})" if total.dims else value
                 self.line(f"{self.declare(total)} = {value}")
         if let.op == "scan":
-            neighbour, split[place] = self.fresh("neighbour"), 1
-            self.line(
-                f"{neighbour} = tl.broadcast_to(({threads} {'+' if reverse else '-'} 1) & {dim.threads - 1}, {split})"
-            )
-            before = [f"tl.gather({end}, {neighbour}, {place + 1})" for end in ends]
+            before = [f"tiles.previous({end}, {place + 1}, {reverse})" for end in ends]
             self.line(f"{', '.join(names)} = {combine}({', '.join(before + runs)})")
             for name, run, result in zip(names, runs, let.results):
                 if self.is_used(result):
@@ -252,4 +262,8 @@ class TritonWriter(Writer):
             self.line(f"{word} = tl.full({self._shape(let.results[0].dims)}, 0, tl.int64)")
         with self.block(f"while tiles.is_pending({' & '.join(words)})"):
             for word, offset in zip(words, offsets):
-                self.line(f"{word} = tl.load({board} + ({offset}), {wanted}, other={READY:#x}, volatile=True)")
+                if self._hides_accesses:
+                    ready = f"tl.full([], {READY:#x}, tl.int64)"
+                    self.line(f"{word} = tiles.opaque('ld.volatile', {board} + ({offset}), {wanted}, {ready})")
+                else:
+                    self.line(f"{word} = tl.load({board} + ({offset}), {wanted}, other={READY:#x}, volatile=True)")

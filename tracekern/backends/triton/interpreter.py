@@ -48,6 +48,10 @@ def _dot(x: Any, y: Any) -> Any:
     return _with_torch(torch.matmul, x, y)
 
 
+def _opaque(instruction: str, pointer: Any, mask: Any, value: Any) -> Any:
+    return tl.store(pointer, value, mask) if instruction == "st" else tl.load(pointer, mask, value)
+
+
 def _check(condition: Any, message: str) -> None:
     if not condition.handle.data.all():
         raise BadIndexError(message)
@@ -69,7 +73,7 @@ def _load(source: str, **replacements: Any) -> ModuleType:
 @cache
 def _tiles() -> ModuleType:
     casts = {"to_bfloat16": _to_bfloat16, "from_bfloat16": _from_bfloat16}
-    return _load(inspect.getsource(tiles), check=_check, dot=_dot, fast_exp2=_LIBDEVICE.exp2, **casts)
+    return _load(inspect.getsource(tiles), check=_check, opaque=_opaque, dot=_dot, fast_exp2=_LIBDEVICE.exp2, **casts)
 
 
 def interpreted(launch: Launch) -> Launcher:

@@ -22,6 +22,19 @@ def take(x: tl.tensor, is_wanted: tl.tensor, axis: tl.constexpr, keep_dims: tl.c
 
 
 @triton.jit
+def _last_two(
+    second0: tl.tensor, last0: tl.tensor, has_two0: tl.tensor, second1: tl.tensor, last1: tl.tensor, has_two1: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    return tl.where(has_two1 != 0, second1, last0), last1, has_two1 | 1
+
+
+@triton.jit
+def previous(x: tl.tensor, axis: tl.constexpr, reverse: tl.constexpr) -> tl.tensor:
+    """Each position's predecessor. Unlike `tl.gather`, a scan leaves its operand's layout alone."""
+    return tl.associative_scan((x, x, tl.full(x.shape, 0, tl.int32)), axis, _last_two, reverse)[0]
+
+
+@triton.jit
 def flip_vectors(x: tl.tensor, vector: tl.constexpr) -> tl.tensor:
     """Reverses each run of `vector` elements. A thread holds a whole run, so no data moves."""
     if vector == 1:
@@ -42,6 +55,23 @@ def _pairs(shape: list[int]) -> list[int]:
 def is_pending(words: tl.tensor) -> tl.tensor:
     """Whether any word lacks its ready flag."""
     return tl.reduce((words >> 32).to(tl.int32), None, _both) == 0
+
+
+@triton.constexpr_function
+def _access(instruction: str, bits: int) -> str:
+    """PTX whose operands are a result, an address, a mask and a value."""
+    operands = "[$1], $3" if instruction == "st" else "$0, [$1]"
+    return f"{{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b{bits} $0, $3; @p {instruction}.global.b{bits} {operands}; }}"
+
+
+@triton.jit
+def opaque(instruction: tl.constexpr, pointer: tl.tensor, mask: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """A load or store of 32 or 64 bits that Triton does not see as one. A masked load gives `value`."""
+    bits: tl.constexpr = value.dtype.primitive_bitwidth
+    constraints: tl.constexpr = "=&l,l,r,l" if bits == 64 else "=&r,l,r,r"
+    operands = (pointer.to(tl.int64), mask.to(tl.int32), value.to(tl.int64 if bits == 64 else tl.int32, bitcast=True))
+    result = tl.inline_asm_elementwise(_access(instruction, bits), constraints, operands, operands[2].dtype, False, 1)
+    return result.to(value.dtype, bitcast=True)
 
 
 @triton.jit
