@@ -74,7 +74,7 @@ def complex_ops(z, w, x):
 
 
 CASES = {
-    "matrix_product": on(modular_matrices, partial(scan, modular_product, element_ndim=2), long=True),
+    "matrix_product": on(modular_matrices, partial(scan, modular_product, element_ndim=2)),
     "matrix_init_reset_exclusive_reverse": with_options(exclusive=True, reverse=True),
     "matrix_reduce": on(modular_matrices, partial(tk.reduce, modular_product, element_ndim=2)),
     "biquad": Case(biquad, lambda d: (d.normal(), d.decay() - 0.5, 0.5 * d.decay(), d.dim), long=True),

@@ -2,13 +2,15 @@
 
 import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
 from torch._higher_order_ops.associative_scan import associative_scan as torch_scan
-from torch._higher_order_ops.associative_scan import associative_scan_op
+from torch._higher_order_ops.associative_scan import associative_scan_op, wrap_combine_fn_flat
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
+from torch.utils._pytree import tree_flatten
 
 import tracekern as tk
 
@@ -196,3 +198,20 @@ def test_torchs_own_function_traces_to_one_scan():
     graph = tk.make_graph(lambda a, b: torch_scan(affine, (a, b), 1, reverse=True))(x, x)
     primitives = [eqn.primitive for eqn in graph.eqns]
     assert primitives.count("scan") == 1 and "call" not in primitives
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_torchs_operator_keeps_the_structure_of_xs(kind):
+    """This is the call that `torch._higher_order_ops.associative_scan` makes, for CUDA tensors only."""
+
+    def fn(xs):
+        leaves, spec = tree_flatten(xs)
+        combine = partial(
+            wrap_combine_fn_flat, combine_fn=lambda a, b: kind(map(torch.maximum, a, b)), spec=spec, num_leaves=2
+        )
+        return torch.ops.higher_order.associative_scan(combine, leaves, additional_inputs=())
+
+    x = torch.tensor([1, 3, 2])
+    result = tk.jit(fn)(kind([x, -x]))
+    assert type(result) is kind
+    assert [leaf.tolist() for leaf in result] == [[1, 3, 3], [-1, -1, -1]]

@@ -40,9 +40,9 @@ class ElementCombine:
         self.outer, inner.location, inner.rules = outer, outer.location, MATRIX_RULES
 
         def stand_in(x: Numeric, rank: int, what: str) -> Numeric:
-            # Neither size is symbolic afterwards, but a large table is not tied to its size.
-            if not 0 < math.prod(x.shape[rank:]) <= MOST_ENTRIES:
-                raise UnsupportedError(f"{what} is empty or has more than {MOST_ENTRIES} entries")
+            count = math.prod(x.shape[rank:])
+            if not 0 < count <= MOST_ENTRIES:
+                raise UnsupportedError(f"{what} has {'no' if count == 0 else f'more than {MOST_ENTRIES}'} entries")
             return from_parts([inner.variable(part.dtype, [*map(int, x.shape[rank:])]) for part in parts(x)])
 
         arguments = [stand_in(x, rank, "an element") for x in (*leaves, *leaves)]
