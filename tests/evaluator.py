@@ -56,6 +56,10 @@ def _run(function, tensors, number=None):
                 _laid_out(x, var, number) if var not in function.inputs else x for x, var in zip(operands, eqn.inputs)
             ]
             results = eqn.params["function"](*operands, evaluate=number)
+        elif eqn.primitive == "loop":
+            results, others = operands[: len(shapes)], operands[len(shapes) :]
+            for step in range(number(eqn.params["count"])):
+                results = _run(eqn.params["body"], [torch.tensor(step), *results, *others], number)
         elif eqn.primitive in _FOLDS:
             results = _FOLDS[eqn.primitive](operands, **eqn.params)
         elif eqn.primitive in _MOVES:
@@ -71,12 +75,18 @@ def _positions(shape, dim):
     return torch.arange(shape[dim]).reshape([-1 if d == dim else 1 for d in range(len(shape))])
 
 
-def _gather(shape, x, *indices, dims):
+def _gather(shape, x, *indices, dims, checked=True):
     remaining = iter(indices)
     indices = [next(remaining) if dim is None else _positions(shape, dim) for dim in dims]
-    if any(((index < 0) | (index >= size)).any() for index, size in zip(indices, x.shape)):
+    outside = torch.zeros(shape, dtype=torch.bool)
+    for index, size in zip(indices, x.shape):
+        outside |= (index < 0) | (index >= size)
+    if not outside.any():
+        return x[tuple(indices)].expand(shape)
+    if checked:
         raise IndexError("an index is out of range")
-    return x[tuple(indices)].expand(shape)
+    undefined = torch.nan if x.is_floating_point() else 101  # so that it shows if it is used
+    return x[tuple(index.masked_fill(outside, 0) for index in indices)].masked_fill(outside, undefined)
 
 
 def _scatter(shape, base, values, mask, *indices, dims, mode, message):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ from tracekern.torch_internals import (
 
 if TYPE_CHECKING:
     from tracekern.operands import Operands
+    from tracekern.trace.symbols import Symbols
 
 
 @dataclass(frozen=True)
@@ -34,20 +36,40 @@ class Evaluator:
     reduce: Callable[[Operands], Sequence[torch.Tensor]]
 
 
+@dataclass
+class Scope:
+    """The call that is under way. The reference has no symbols."""
+
+    tensors: Callable[[], Sequence[torch.Tensor]]  # its arguments and what it captures
+    symbols: Symbols | None = None
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Where to make a tensor that no operand places."""
+        devices = [x.device for x in self.tensors()] or [torch.get_default_device()]
+        return next((device for device in devices if device.type != "cpu"), devices[0])
+
+    @property
+    def needs_gradient(self) -> bool:
+        return torch.is_grad_enabled() and any(x.requires_grad for x in self.tensors())
+
+
+SCOPE: ContextVar[Scope] = ContextVar("scope")
 ACTIVE: ContextVar[Evaluator | None] = ContextVar("evaluator", default=None)
 _FAULTS = (RuntimeError, LookupError, TypeError, ValueError, ArithmeticError, AttributeError, NameError, AssertionError)
 LOCK = threading.RLock()  # tracing and torch.compile's stance use state that all threads share
 
 
 @contextmanager
-def evaluating(evaluator: Evaluator) -> Iterator[None]:
-    token = ACTIVE.set(evaluator)
+def evaluating(evaluator: Evaluator, scope: Scope) -> Iterator[None]:
+    token, scope_token = ACTIVE.set(evaluator), SCOPE.set(scope)
     try:
         # torch's own scan hides its operator inside torch.compile, which must step aside.
         with LOCK, torch.compiler.set_stance("force_eager"), allow_compiled_functions_in_fx(), _TorchScans():
             yield
     finally:
         ACTIVE.reset(token)
+        SCOPE.reset(scope_token)
 
 
 class _TorchScans(TorchFunctionMode):
@@ -67,7 +89,7 @@ class _TorchScans(TorchFunctionMode):
         return results if structure is None else structure.unflatten(results)
 
 
-def _storage_id(tensor: torch.Tensor) -> int:
+def storage_id(tensor: torch.Tensor) -> int:
     while is_functorch_wrapped_tensor(tensor):
         tensor = get_unwrapped(tensor)
     return tensor.untyped_storage()._cdata
@@ -78,7 +100,7 @@ class ReadOnlyInputs(TorchDispatchMode):
 
     def __init__(self, inputs: Iterable[torch.Tensor]) -> None:
         super().__init__()
-        self.storages = {_storage_id(x) for x in inputs}
+        self.storages: Container[int] = {storage_id(x) for x in inputs}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -86,7 +108,7 @@ class ReadOnlyInputs(TorchDispatchMode):
             for position, argument in enumerate(op._schema.arguments):
                 if argument.alias_info is not None and argument.alias_info.is_write:
                     written = args[position] if position < len(args) else kwargs.get(argument.name)
-                    if any(x is not None and _storage_id(x) in self.storages for x in pytree.tree_leaves(written)):
+                    if any(x is not None and storage_id(x) in self.storages for x in pytree.tree_leaves(written)):
                         raise TraceError(
                             f"`{op.overloadpacket.__name__}` writes to an input or a captured tensor: "
                             "work on a `.clone()`, or use the op that returns its result, and return the new value"

@@ -70,10 +70,10 @@ def prepare(combine: Any, xs: Any, dim: Any, init: Any = None, reset: Any = None
     outer = [x.shape[: x.ndim - len(element)] for x, element in zip(leaves, elements) if isinstance(x, torch.Tensor)]
     shape, dim = _shape_and_dim(outer, dim)
     slice_shape = (*shape[:dim], *shape[dim + 1 :])
-    inits = None if init is None else _flatten_like(structure, init, "init")
+    inits = None if init is None else flatten_like(structure, init, "init")
     slices = [(*slice_shape, *element) for element in elements]
     for x, target in zip(inits or (), slices):
-        if isinstance(x, torch.Tensor) and not _fits(x.shape, target):
+        if isinstance(x, torch.Tensor) and not fits(x.shape, target):
             raise ArgumentError(f"init has shape {_show(x.shape)}, but must broadcast to a slice, {_show(target)}")
     if reset is not None:
         _check_reset(reset, shape)
@@ -111,7 +111,7 @@ def _element_shapes(leaves: Sequence[Any], structure: Any, element_ndim: Any) ->
         return [element_shape(x, element_ndim) for x in leaves]
     is_flat = isinstance(element_ndim, tuple | list) and list(element_ndim) == pytree.tree_leaves(element_ndim)
     one_each = is_flat and len(element_ndim) == len(leaves)
-    ndims = element_ndim if one_each else _flatten_like(structure, element_ndim, "element_ndim")
+    ndims = element_ndim if one_each else flatten_like(structure, element_ndim, "element_ndim")
     return list(map(element_shape, leaves, ndims))
 
 
@@ -119,7 +119,7 @@ def _show(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(map(int, shape))
 
 
-def _fits(shape: Sequence[int], target: Sequence[int]) -> bool:
+def fits(shape: Sequence[int], target: Sequence[int]) -> bool:
     return len(shape) <= len(target) and all(a == 1 or a == b for a, b in zip(reversed(shape), reversed(target)))
 
 
@@ -132,7 +132,7 @@ def _check_leaves(leaves: Sequence[Any], what: str) -> None:
 def _check_reset(reset: Any, shape: Sequence[int]) -> None:
     if not isinstance(reset, torch.Tensor) or reset.dtype != torch.bool:
         raise ArgumentError(f"reset must be a bool tensor, not {getattr(reset, 'dtype', type(reset).__name__)}")
-    if reset.ndim != len(shape) or not _fits(reset.shape, shape):
+    if reset.ndim != len(shape) or not fits(reset.shape, shape):
         raise ArgumentError(
             f"reset has shape {_show(reset.shape)}, but needs the scan's full rank and must broadcast to "
             f"{_show(shape)}: add the missing dims, as in `reset[:, None]`"
@@ -192,7 +192,7 @@ def _as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Te
     return value.to(device, dtype)
 
 
-def _flatten_like(structure: Any, tree: Any, what: str) -> list[Any]:
+def flatten_like(structure: Any, tree: Any, what: str, model: str = "xs") -> list[Any]:
     if isinstance(tree, tuple | list) and structure.type in (tuple, list):
         tree = structure.type(tree)
     try:
@@ -201,12 +201,12 @@ def _flatten_like(structure: Any, tree: Any, what: str) -> list[Any]:
         leaves = None
     if leaves is None or any(isinstance(leaf, tuple | list | dict) for leaf in leaves):
         expected, found = (pytree.treespec_pprint(x) for x in (structure, pytree.tree_structure(tree)))
-        raise ArgumentError(f"{what} must have the structure of xs, {expected}, but has {found}")
+        raise ArgumentError(f"{what} must have the structure of {model}, {expected}, but has {found}")
     _check_leaves(leaves, what)
     return leaves
 
 
-def _accepts(function: Any, count: int) -> bool:
+def accepts(function: Any, count: int) -> bool:
     try:
         inspect.signature(function).bind(*range(count))
     except TypeError:
@@ -221,8 +221,8 @@ def _flatten_combine(combine: Any, structure: Any) -> Callable[[Leaves, Leaves],
         raise ArgumentError(f"the combine must be a function, not {type(combine).__name__}; it comes before xs")
     count = structure.num_leaves
     is_flat = structure.type in (tuple, list) and structure == pytree.tree_structure(structure.type(range(count)))
-    packed = _accepts(combine, 2)
-    if not packed and not (is_flat and _accepts(combine, 2 * count)):
+    packed = accepts(combine, 2)
+    if not packed and not (is_flat and accepts(combine, 2 * count)):
         unpacked = f", or {2 * count} (the left leaves, then the right ones)" if is_flat else ""
         raise ArgumentError(
             f"the combine must take 2 arguments (left, right){unpacked}, but takes {inspect.signature(combine)}"
@@ -230,7 +230,7 @@ def _flatten_combine(combine: Any, structure: Any) -> Callable[[Leaves, Leaves],
 
     def flat(left: Leaves, right: Leaves) -> list[Any]:
         arguments = map(structure.unflatten, (left, right)) if packed else (*left, *right)
-        return _flatten_like(structure, combine(*arguments), "the combine's result")
+        return flatten_like(structure, combine(*arguments), "the combine's result")
 
     return flat
 
@@ -244,7 +244,7 @@ def _probe_elements(
     with OnStandIns():
         results = flat(ones(), ones())
     for x, element in zip(results, elements):
-        if isinstance(x, torch.Tensor) and not _fits(x.shape, element):
+        if isinstance(x, torch.Tensor) and not fits(x.shape, element):
             raise ArgumentError(f"the combine returns shape {_show(x.shape)} for an element of shape {element}")
     return results
 
@@ -256,7 +256,7 @@ def _probe(slice_shape: Sequence[int], flat: Any, dtypes: Sequence[torch.dtype],
         with _PointwiseOnly([*left, *right]):
             results = flat(left, right)
     for x in results:
-        if isinstance(x, torch.Tensor) and not _fits(x.shape, slice_shape or (1,)):
+        if isinstance(x, torch.Tensor) and not fits(x.shape, slice_shape or (1,)):
             raise ArgumentError(
                 f"the combine returns shape {_show(x.shape)} for one element: a tensor that it captures must "
                 f"broadcast to a slice, {_show(slice_shape)}"

@@ -22,12 +22,14 @@ from tracekern.jitted import jit
 from tracekern.operands import Leaves, Operands
 from tracekern.ref import log_depth, oracle
 from tracekern.schedule.options import Schedule
+from tracekern.tiles import blocks
 from tracekern.torch_internals import TorchDispatchMode, pytree
 
 _NOISE_MULTIPLE = 8  # of the spread between the three runs
 _APPROXIMATION_ULPS = 32  # GPUs approximate exp, division and their kin
 _MOST_NOISE = 0.01  # of a typical value: with more allowed, a wrong carry could pass
 _SHORTEST_LINE = 32  # a dim shorter than this holds too few samples to judge an error by
+_TILES_AT_LEAST = (2, 5)  # along each dim, in the runs that try other blocks for `block=None`
 _EPS = torch.finfo(torch.float32).eps
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 aten = torch.ops.aten
@@ -61,7 +63,8 @@ def check(
 
     Structure, shapes, dtypes, ints, bools, NaNs and infinities must be equal. Other floats may differ by a small
     multiple of the reference's own rounding error, or by `atol + rtol * |ref|` if either is given. Each combine is
-    also tested for associativity on these arguments. Gradients are not compared.
+    also tested for associativity on these arguments, and tiles with `block=None` at several blocks.
+    Gradients are not compared.
 
     A backend named in `backends` must be able to run. If one of `fn`'s keywords is also one of this function's,
     pass `functools.partial(fn, ...)`.
@@ -69,6 +72,11 @@ def check(
     if backends is not None and (isinstance(backends, str) or not backends):
         raise ArgumentError(f"backends is a list of one or more names, not {backends!r}")
     reference = Reference(fn, args, kwargs, rtol=rtol, atol=atol)
+    variants = {"": fn}
+    for parts in _TILES_AT_LEAST if reference.chooses_blocks else ():
+        smaller = variants[f" with {parts} or more tiles to a dim"] = _with_blocks(parts, fn)
+        with torch.no_grad():
+            reference.compare(oracle.run(smaller, args, kwargs), "block=None must not matter, but a smaller block")
     tensors = _tensors((args, kwargs, reference.result))
     device = next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
     report = Report({}, {})
@@ -77,9 +85,21 @@ def check(
             report.skipped[name] = reason
             continue
         with torch.no_grad():
-            result = jit(fn, backend=name, schedule=schedule)(*args, **kwargs)
-        report.ran[name] = reference.compare(result, name)
+            report.ran[name] = max(
+                reference.compare(jit(variant, backend=name, schedule=schedule)(*args, **kwargs), name + how)
+                for how, variant in variants.items()
+            )
     return report
+
+
+def _with_blocks(parts: int, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with each block that it leaves open made small enough to cut its dim in about `parts` or more."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with blocks.overridden(lambda size, block: max(min(block // 2, (int(size) + parts - 1) // parts), 1)):
+            return fn(*args, **kwargs)
+
+    return run
 
 
 def _why_not(name: str, device: torch.device) -> str | None:
@@ -110,7 +130,13 @@ class Reference:
         atol: float | None = None,
     ) -> None:
         kwargs, rounding = kwargs or {}, _Rounding()
-        with torch.no_grad():
+        self.chooses_blocks = False
+
+        def note_choice(size: int, block: int) -> int:
+            self.chooses_blocks = True
+            return block
+
+        with torch.no_grad(), blocks.overridden(note_choice):
             self.result = oracle.run(fn if sequential else _with_scan(_tree_scan, fn), args, kwargs)
             with rounding:
                 as_trees = oracle.run(_with_scan(_tree_scan, fn), args, kwargs)

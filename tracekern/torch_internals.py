@@ -41,6 +41,13 @@ def constant_source(name: str) -> Source:
     return ConstantSource(name)
 
 
+def ephemeral_source(name: str) -> Source:
+    """The source of a symbol that a ShapeEnv eliminates before any other."""
+    from torch._dynamo.source import EphemeralSource  # slow to import
+
+    return EphemeralSource(name)
+
+
 # The public `torch.cuda.current_stream()` takes microseconds. Builds without CUDA lack this one.
 current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 

@@ -60,13 +60,12 @@ class _Printer:
         params = [
             f"{key}={self.expression(value)}"
             for key, value in eqn.params.items()
-            if key not in ("function", "label", "combine") and value is not False
+            if key not in ("function", "label", "combine", "body") and (value is not False or key == "checked")
         ]
         results = " ".join(map(self.binder, eqn.outputs)) or "_"
         if "label" in eqn.params:
             params.insert(0, eqn.params["label"])
-        if "combine" in eqn.params:
-            params.append(f"combine={self.function(eqn.params['combine'])}")
+        params += [f"{key}={self.function(eqn.params[key])}" for key in ("combine", "body") if key in eqn.params]
         head = f"{eqn.primitive}[{' '.join(params)}]" if params else eqn.primitive
         return " ".join([results, "=", head, *map(self.atom, eqn.inputs)])
 

@@ -126,6 +126,17 @@ def _reinterprets(eqn: Eqn) -> None:
     _require(_same(pairs.shape, (*whole.shape, 2)), "the parts are the last dim")
 
 
+def _loop(eqn: Eqn) -> None:
+    operands, body = _variables(eqn.inputs), eqn.params["body"]
+    step, *inputs = body.inputs
+    ours, theirs = [*operands, *eqn.outputs, *eqn.outputs], [*inputs, *body.outputs, *operands[: len(eqn.outputs)]]
+    _require(step.dtype == torch.int64 and not step.shape, "the step is an int64 scalar")
+    _require(len(inputs) == len(operands) and len(body.outputs) == len(eqn.outputs), "the body has the loop's arity")
+    _require(all(x.dtype == y.dtype and _same(x.shape, y.shape) for x, y in zip(ours, theirs)), "types match")
+    _require(not any(inner.primitive in ("call", "scatter") for inner in body.eqns), "nothing calls or scatters")
+    verify(body)
+
+
 def _call(eqn: Eqn) -> None:
     _variables(eqn.inputs)
     _require(callable(eqn.params["function"]) and eqn.params["label"], "there is a function with a label")
@@ -140,6 +151,7 @@ _CHECKS: dict[str, Callable[[Eqn], None]] = {
     "iota": _iota,
     "reshape": _reshape,
     "scatter": _scatter,
+    "loop": _loop,
     "call": _call,
 }
 

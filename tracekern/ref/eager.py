@@ -19,6 +19,8 @@ from tracekern.ref.cumulative import ACCUMULATING, repeatable
 from tracekern.ref.scatters import LAST_WRITE_WINS
 from tracekern.ref.segments import segment_ends
 from tracekern.schedule.options import Schedule
+from tracekern.tiles.eager import run_tiles
+from tracekern.tiles.primitives import TAKE, TILES
 from tracekern.trace import Trace
 from tracekern.trace.primitives import FOLD, FOLDS, LIBRARY, SEGMENT_ENDS
 
@@ -52,19 +54,33 @@ def _fold(leaves: Leaves, captured: Leaves, numbers: Sequence[Any], key: int) ->
     return [(x.clone() if alone else x).contiguous() for x in results]
 
 
+def _tiles(*arguments: Any) -> list[torch.Tensor]:
+    return run_tiles(_program, *arguments)
+
+
+def _slice_scatter(
+    x: torch.Tensor, new: torch.Tensor, dim: int = 0, start: Any = 0, end: Any = None, step: int = 1
+) -> Any:
+    return _aten.slice_scatter(x, new, dim, *slice(start, end, step).indices(x.shape[dim]))
+
+
 def _copy(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     return source.to(destination.dtype).expand_as(destination).clone()
 
 
 # A GPU backend also comes here, for a fold that cannot be unrolled into scalars.
 LIBRARY.impl("fold", _fold, "CompositeExplicitAutograd")
+LIBRARY.impl("tiles", _tiles, "CompositeExplicitAutograd")
 LIBRARY.impl("segment_ends", segment_ends, "CompositeExplicitAutograd")
 
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     FOLD: _fold,
+    TILES: _tiles,
+    TAKE: torch.index_select,
     SEGMENT_ENDS: segment_ends,
     **LAST_WRITE_WINS,
     _aten.sym_size.int: torch.Tensor.size,  # which has no rule for vmap
+    _aten.slice_scatter.default: _slice_scatter,  # whose rule for vmap does not clamp the bounds
     _aten.copy.default: _copy,  # which has no derivative
     # A real tensor's strides may differ from those that tracing saw, and only views depend on them.
     _aten.view.default: torch.reshape,

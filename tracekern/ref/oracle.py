@@ -5,20 +5,21 @@ from typing import Any
 
 import torch
 
-from tracekern.context import Evaluator, ReadOnlyInputs, evaluating, explained
+from tracekern.context import Evaluator, ReadOnlyInputs, Scope, evaluating, explained
 from tracekern.elements import select
 from tracekern.operands import Leaves, Operands
 from tracekern.ref.cumulative import ACCUMULATING, widened
 from tracekern.torch_internals import disable_current_modes, pytree
-from tracekern.trace.signature import check_tensor
+from tracekern.trace.signature import check_tensor, reached
 
 
 def run(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     inputs = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     for x in inputs:
         check_tensor(x)
+    scope = Scope(lambda: reached(fn, tuple(args), dict(kwargs)).leaves)
     try:
-        with evaluating(Evaluator(_scan, _reduce)), _WideAccumulators(inputs):
+        with evaluating(Evaluator(_scan, _reduce), scope), _WideAccumulators(inputs):
             return fn(*args, **kwargs)
     except Exception as error:
         raise explained(error)  # noqa: B904

@@ -127,7 +127,7 @@ def outline_combines(module: fx.GraphModule) -> None:
     module.meta["folds"] = []
     for node in module.graph.find_nodes(op="call_function", target=OPEN_FOLD):
         leaves, elements, combined, *options = node.args
-        combine, tensors, numbers = _outline(module.graph, elements, combined, end=node)
+        combine, tensors, numbers = outline(module.graph, elements, combined, end=node)
         fold = Fold(combine, *options)
         FOLDS[id(fold)] = fold
         module.meta["folds"].append(fold)
@@ -150,7 +150,7 @@ def _name_complex_part(node: fx.Node) -> None:
                     node.target, node.args = _aten.neg.default, (node.graph.node_copy(node),)
 
 
-def _outline(
+def outline(
     graph: fx.Graph, elements: Sequence[fx.Node], results: Sequence[fx.Node], end: fx.Node
 ) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
     """The module from `elements` to `results`, and the tensors and numbers that it takes besides."""

@@ -39,6 +39,7 @@ class Trace:
 
     @cached_property
     def graph(self) -> Graph:
+        from tracekern.tiles import rules  # noqa: F401
         from tracekern.translate import scans, translate  # noqa: F401  (the rule for folds imports this package)
 
         with disable_current_modes(), disable_autocast(), torch.inference_mode(False), torch.no_grad():

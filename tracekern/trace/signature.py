@@ -96,7 +96,8 @@ class Signature:
     visible: int
 
 
-def make_signature(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
+def reached(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Walk:
+    """A walk over all that the call can reach."""
     uses, known = Uses(), -1
     while known < len(uses.codes):  # code that a walk finds can name more for the next one to follow
         known, walk = len(uses.codes), Walk(uses)
@@ -104,6 +105,11 @@ def make_signature(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Si
             walk.call(fn, args, kwargs)
         except RecursionError:
             raise TraceError("the call reaches values that are nested too deeply: pass only what it needs") from None
+    return walk
+
+
+def make_signature(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
+    walk = reached(fn, args, kwargs)
     for tensor in walk.leaves:
         check_tensor(tensor, allowed=(FakeTensor,))
     tensors = walk.tensors + walk.hidden
@@ -120,4 +126,4 @@ def make_signature(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Si
     )
     namespace = _NAMESPACE | walk.constants
     exec(compile(source, "<frozen tracekern reader>", "exec"), namespace)
-    return Signature(namespace["read"], uses, 4 + len(statics), walk.arguments, len(walk.tensors))  # type: ignore[arg-type]
+    return Signature(namespace["read"], walk.uses, 4 + len(statics), walk.arguments, len(walk.tensors))  # type: ignore[arg-type]

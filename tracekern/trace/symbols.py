@@ -10,7 +10,15 @@ from unittest.mock import patch
 import sympy
 import torch
 
-from tracekern.torch_internals import SYMPY_INTERP, DimDynamic, FakeTensorMode, PythonPrinter, ShapeEnv, constant_source
+from tracekern.torch_internals import (
+    SYMPY_INTERP,
+    DimDynamic,
+    FakeTensorMode,
+    PythonPrinter,
+    ShapeEnv,
+    constant_source,
+    ephemeral_source,
+)
 
 FREE = -1
 _READ_NAMES = ("torch.", "sympy.", "tracekern.")  # the modules that print a symbol for their own use
@@ -52,11 +60,19 @@ class Symbols:
         self.mode = FakeTensorMode(shape_env=self.env)
         self.ints: list[sympy.Symbol] = []
         self.floats: dict[int, sympy.Symbol] = {}  # by position among the call's floats
+        self.tile_sizes: set[sympy.Symbol] = set()
+        self.tilings: list[Any] = []  # kept alive for the ops that name them by key
 
     def new_int(self, value: int) -> Any:
         source = constant_source(f"size{len(self.ints)}")
         self.ints.append(self.env.create_symbol(value, source, DimDynamic.DYNAMIC))
         return self.env.create_symintnode(self.ints[-1], hint=value)
+
+    def new_tile_size(self, block: int) -> Any:
+        """A size that differs from tile to tile. It never replaces one of `ints`, even where a guard equates them."""
+        symbol = self.env.create_symbol(block, ephemeral_source(f"tile{len(self.tile_sizes)}"), DimDynamic.DYNAMIC)
+        self.tile_sizes.add(symbol)
+        return self.env.create_symintnode(symbol, hint=block)
 
     def new_float(self, position: int, value: float) -> Any:
         source = constant_source(f"float{position}")
@@ -104,6 +120,10 @@ class Symbols:
             yield
 
     def guards(self) -> list[Any]:
+        """What a call has to satisfy. An assumption about a tile's size is here with each of that size's values."""
+        return [claim for claim in self.assumptions() if claim.free_symbols.isdisjoint(self.tile_sizes)]
+
+    def assumptions(self) -> list[Any]:
         """What tracing and translation have assumed so far."""
         replaced = [sympy.Eq(symbol, value, evaluate=False) for symbol, value in self.env.replacements.items()]
         deferred = [check.expr for checks in self.env.deferred_runtime_asserts.values() for check in checks]

@@ -12,8 +12,9 @@ from torch import fx
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from tracekern.context import ReadOnlyInputs, evaluating, explained, raised_at, value_dependence
+from tracekern.context import ReadOnlyInputs, Scope, evaluating, explained, raised_at, value_dependence
 from tracekern.errors import TraceError, TracekernError, user_location
+from tracekern.tiles.outline import outline_bodies
 from tracekern.torch_internals import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -123,7 +124,8 @@ class _Tracer:
         walk = Walk(call.signature.uses, lambda leaf: next(floats if isinstance(leaf, float) else tensors))
         fn, args, kwargs = walk.call(call.fn, call.args, call.kwargs)
         hidden = _HiddenTensors({id(x): fake for x, fake in zip(call.tensors[visible:], inputs[visible:])})
-        with hidden, evaluating(EVALUATOR), self.recorder, self.symbols.shown_by_value():
+        scope = Scope(lambda: inputs[:count], self.symbols)
+        with hidden, evaluating(EVALUATOR, scope), self.recorder, self.symbols.shown_by_value():
             result = fn(*args, **kwargs)
         self._check_nothing_stored(walk)
         self.results = Results(result, self.outputs, self.symbols)
@@ -152,6 +154,7 @@ class _Tracer:
             module = passes.functionalize(module, symbols.mode, device)
             module.graph.eliminate_dead_code()
         passes.outline_combines(module)
+        outline_bodies(module)
 
         # Unused arguments stay, so that the graph's inputs are the ones that its reader expects.
         arguments = [i for i in range(call.signature.arguments) if self.layouts[i].device == device]

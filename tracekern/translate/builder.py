@@ -145,12 +145,15 @@ class Builder:
         pieces = [x.to(first.dtype).expand(replaced(first.shape, dim, x.shape[dim])).stored() for x in pieces]
         return self.emit("concat", pieces, first.dtype, shape, dim=dim)
 
-    def gather(self, x: Value, indices: Sequence[Value], dims: Sequence[int | None], shape: Sequence[Int]) -> Value:
+    def gather(
+        self, x: Value, indices: Sequence[Value], dims: Sequence[int | None], shape: Sequence[Int], checked: bool = True
+    ) -> Value:
         """Dim i of `x` follows `dims[i]` of `shape`, or the next of `indices`, which broadcast to `shape`."""
         for dim, target in enumerate(dims):
             x = x if target is None else x.slice(dim, 0, shape[target])
         indices = [index.to(torch.int64).expand(shape).stored() for index in indices]
-        return self.emit("gather", [x.stored(), *indices], x.dtype, shape, dims=tuple(dims))
+        unchecked = {} if checked else {"checked": False}
+        return self.emit("gather", [x.stored(), *indices], x.dtype, shape, dims=tuple(dims), **unchecked)
 
     def scatter(
         self,

@@ -57,6 +57,8 @@ def settle(graph: Graph, layouts: Mapping[Atom, Shape | None], final: Callable[[
         return renamed[var]
 
     def settled(item: Any) -> Any:
+        if isinstance(item, Graph):
+            return settle(item, {}, final)
         return final(item) if isinstance(item, sympy.Basic) else item
 
     inputs, eqns = tuple(map(define, graph.inputs)), []
