@@ -139,7 +139,7 @@ _MOVES = {
     "scatter": _scatter,
     "as_real": lambda shape, x: torch.view_as_real(x),
     "as_complex": lambda shape, x: torch.complex(*x.unbind(-1)),
-    "reshape": lambda shape, x: x.reshape(shape),
+    "reshape": lambda shape, x, tiled=False: x.reshape(shape),
     "slice": _slice,
     "concat": lambda shape, *pieces, dim: torch.cat(pieces, dim),
 }

@@ -9,6 +9,7 @@ from functools import cache
 
 import cases_elements
 import cases_segments
+import cases_tiles
 import pytest
 import torch
 from cases import CASES, Draw
@@ -18,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 import tracekern as tk
 from tracekern.testing import Reference
 
-CASES = CASES | cases_elements.CASES | cases_segments.CASES
+CASES = CASES | cases_elements.CASES | cases_segments.CASES | cases_tiles.CASES
 ON_GPU = DEVICE.type == "cuda"
 
 # Shapes with the axis under test. Multiples of 16 take the vector path; no tile divides the odd sizes.

@@ -212,7 +212,7 @@ def test_the_examples_fuse(backend):
 
     x, ids = torch.empty(1003, 1003, device="meta"), torch.empty(1003, dtype=torch.int64, device="meta")
     product = lowered(matmul, x.bfloat16(), x.bfloat16(), lambda total, rows, cols: total + x[0, cols])
-    assert len(product.kernels) == 1 and ("tl.dot" in product.source) == (backend == "triton")
+    assert len(product.kernels) == 1 and ("dot(" in product.source) == (backend == "triton")
     assert len(lowered(last_state, x, x).kernels) == 1
     assert len(lowered(row_sums_and_column_peaks, x).kernels) == 2
     assert len(lowered(segment_sum, x, ids, 9).kernels) == 2  # the first fills the output with zeros

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
@@ -73,12 +73,14 @@ class StoreFinder:
 
     def _spaces(self, var: Var) -> Iterator[Space]:
         own = self._context.axes.point(var)
+        for space in itertools.islice(self._anchored(var, tiled_only=True), MOST_ANCHORS):
+            yield from (space, replace(space, may_pick=True))
         yield Space(var, own)
         yield from itertools.islice(self._anchored(var), MOST_ANCHORS)
         yield from self._merged(var, own)
         yield Space(var, own, may_pick=True)
 
-    def _anchored(self, result: Var) -> Iterator[Space]:
+    def _anchored(self, result: Var, tiled_only: bool = False) -> Iterator[Space]:
         """Spaces of views' operands, from which every element of the result follows one for one."""
         queue: list[tuple[Var, Path]] = [(result, ())]
         seen = set()
@@ -86,7 +88,11 @@ class StoreFinder:
             if var in seen or self._buffer_of(var) is not None:
                 continue
             seen.add(var)
-            if path and path[0][1].primitive in ("reshape", "slice"):
+            if (
+                path
+                and path[0][1].primitive in ("reshape", "slice")
+                and (not tiled_only or "tiled" in path[0][1].params)
+            ):
                 yield Space(var, self._context.axes.point(var), path)
             eqn = self._context.producers[var]
             operands = operands_of(eqn)

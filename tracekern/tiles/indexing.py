@@ -49,7 +49,7 @@ class ScatterAdd:
     mask: Tensor | None
 
     def operands(self, shape: Sequence[Int]) -> tuple[Targets, list[Tensor]]:
-        """For an output of `shape`: the scatter's dims, counted from the end, then its values, mask and indices, in one shape."""
+        """For an output of `shape`: the scatter's dims, then its values, mask and indices, all in one shape."""
         device = self.values.device
         entries = _entries(self.index, shape, device)
         targets, common, rank = _layout(entries)

@@ -168,7 +168,9 @@ class Padder:
             own.append(len(shape))
             shape.append(size)
             merged.append(counted[dim].count * size if dim in counted else size)
-        x = blocks.value.broadcast(shape, [*(leading[axis] for axis in blocks.axes), *own]).reshape(merged)
+        x = blocks.value.broadcast(shape, [*(leading[axis] for axis in blocks.axes), *own])
+        if counted:
+            x = self.builder.emit("reshape", [x.stored()], x.dtype, merged, tiled=True)
         for dim, axis in counted.items():
             x = x.slice(dim, 0, axis.size)
         return x

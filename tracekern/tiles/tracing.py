@@ -67,7 +67,7 @@ class _Watch(ReadOnlyInputs):
 
 
 class Visit:
-    """One run of a body: `call` it, and `finish` with its results. A visit that is not finished leaves only dead ops."""
+    """One run of a body: `call` it, and `finish` with its results. Unfinished, it leaves only dead ops."""
 
     def __init__(self, spans: Sequence[Span], is_loop: bool) -> None:
         self.scope, self.watch = SCOPE.get(), _Watch()
