@@ -80,6 +80,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "kalman": kalman,
     "selective_scan": selective_scan,
     **{name: segment_sum for name in WORKLOADS if name.startswith("segment_sum")},
+    "matmul_tiles": lambda a, b, bias: (jnp.dot(a, b, preferred_element_type=jnp.float32) + bias).astype(a.dtype),
     "softmax": softmax,
     "softmax_long": softmax,
     "argmax_rows": partial(jnp.argmax, axis=1),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 import tracekern as tk
 from benchmarks import exact, matrices
+from examples import tiles
 
 Scan = Callable[..., Any]
 Inputs = tuple[Tensor, ...]
@@ -103,6 +104,22 @@ def _ema_inputs(*shape: int) -> Inputs:
     return 1 - 1e-3 * torch.rand(shape) ** 4, torch.randn(shape)
 
 
+def segment_sum_tiles(x: Tensor, ids: Tensor) -> Tensor:
+    return tiles.segment_sum(x, ids, segment_count(x.shape[0]))
+
+
+def matmul_tiles(a: Tensor, b: Tensor, bias: Tensor) -> Tensor:
+    return tiles.matmul(a, b, lambda total, rows, cols: total + bias[cols])
+
+
+def addmm(a: Tensor, b: Tensor, bias: Tensor) -> Tensor:
+    return torch.addmm(bias, a, b)
+
+
+def _matmul_inputs(rows: int, inner: int, columns: int) -> Inputs:
+    return tuple(torch.randn(shape).bfloat16() for shape in ((rows, inner), (inner, columns), (columns,)))
+
+
 def _lru_inputs(*shape: int) -> Inputs:
     return torch.polar(*_ema_inputs(*shape)), torch.randn(shape, dtype=torch.complex64)
 
@@ -183,5 +200,9 @@ WORKLOADS: dict[str, Workload] = {
     "segment_sum_w256": _segment_sum(2**18, 256),
     "segment_sum_skewed": _segment_sum(2**21, 32, spread=lambda ids: ids.where(torch.rand(len(ids)) < 0.5, ids[0])),
     "segment_sum_sparse": _segment_sum(2**21, 32, spread=lambda ids: ids // 100 * 100),
+    "segment_sum_tiles": replace(_segment_sum(2**21, 32), fn=segment_sum_tiles),
+    "matmul_tiles": Workload(
+        matmul_tiles, (2048,) * 3, _matmul_inputs, lambda *inputs: addmm(*map(Tensor.double, inputs)), in_torch=addmm
+    ),
     "small_call": _cumsum((4, 256), 1, host_bound=True),
 }

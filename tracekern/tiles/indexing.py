@@ -14,6 +14,7 @@ from tracekern.tiles.primitives import TAKE, Targets
 from tracekern.tiles.tile import Int, Tile
 
 _WHOLE = slice(None)
+_NUMBERS: Any = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def load(x: Tensor, index: Any, *, mask: Tensor | None = None, other: Any = 0) -> Tensor:
@@ -114,7 +115,7 @@ class TileIndexing(TorchFunctionMode):
 def as_tensor(x: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     if isinstance(x, Tensor):
         return x.to(device, dtype)
-    if not isinstance(x, int | float | complex | torch.SymInt | torch.SymFloat | torch.SymBool):
+    if not isinstance(x, _NUMBERS):
         raise ArgumentError(f"expected a tensor or a number, not a {type(x).__name__}")
     return torch.full((), x, dtype=dtype, device=device)
 

@@ -55,7 +55,7 @@ class _Watch(ReadOnlyInputs):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
-        tensors = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
+        tensors: list[Any] = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
         if not op.is_view or op is _aten.lift_fresh.default:
             self.outside.made.update(map(storage_id, tensors))
         self.sizes.update(size.node.expr for x in tensors for size in x.shape if isinstance(size, torch.SymInt))
