@@ -78,6 +78,8 @@ class Puller:
         self._visits: Counter[Var] = Counter()
 
     def pull(self, atom: Atom, point: Point) -> Node:
+        if (atom, point) in self._known:
+            return self._known[atom, point]
         stack = [((atom, point), self._rule(atom, point))]
         node = None
         while stack:
