@@ -151,7 +151,7 @@ def test_loops_keep_their_order(length):
     agree(fn, a, b, expected=tk.reduce(modular, (a, b), 1))
 
 
-def test_nesting():
+def test_nesting(kernel_backend):
     def loops(x):
         def outer(total, rows):
             return tk.tile_loop(lambda inner, cols: inner / 2 + x[rows, cols].mean(0).amax(), 13, total, block=5)
@@ -172,6 +172,14 @@ def test_nesting():
 
     for fn in (loops, maps, loop_over_a_tile):
         agree(fn, normal(11, 13))
+        tk.testing.check(fn, normal(11, 13, device=DEVICE), backends=[kernel_backend])
+
+
+def test_carries_can_swap_or_stay(backend):
+    def fn(x):
+        return tk.tile_loop(lambda c, tile: (c[1], c[0] + x[tile].sum(), c[2]), x.shape[0], (0, 1, 5), block=3)
+
+    assert [*map(int, tk.jit(fn, backend=backend)(torch.arange(8, device=DEVICE)))] == [13, 16, 5]
 
 
 def test_a_number_as_init_takes_the_precision_of_the_carry():
