@@ -6,7 +6,7 @@ Besides the pointwise ops of `ops.py`, whose operands are literals or have the r
 |-------------|----------------|--------|---------|
 | `iota`      |                |        | 0, 1, 2, ... as a 1-D int64 |
 | `broadcast` | x or a literal | dims   | x's dim i is the result's dims[i], in any order; other dims repeat x |
-| `reshape`   | x              |        | the same elements in row-major order; with `tiled`, best computed over x's dims |
+| `reshape`   | x              |        | the same elements in row-major order; if `tiled`, computed in x's shape |
 | `slice`     | x              | dim, start, step | result[i] = x[start + step * i]; a negative step flips |
 | `concat`    | xs             | dim    | |
 | `gather`    | x, indices     | dims   | x's dim i follows the result's dims[i], or the next index where that is None |
