@@ -17,7 +17,7 @@ def waves(d, shape=None, dtype=c64):
 
 
 def rotations(d, shape=None, dtype=c64):
-    return torch.polar(d.decay(shape), d.normal(shape)).to(dtype)
+    return torch.polar(d.decay(shape).cpu(), d.normal(shape).cpu()).to(d.device, dtype)
 
 
 def modular_product(left, right):

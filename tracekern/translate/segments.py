@@ -15,6 +15,7 @@ import torch
 from tracekern.graph import Atom, Combine, Eqn, Literal
 from tracekern.ref.segments import BAD_IDS
 from tracekern.trace.primitives import SEGMENT_ENDS
+from tracekern.translate.builder import Builder
 from tracekern.translate.complexes import Numeric, from_parts, parts
 from tracekern.translate.rules import COMPLEX_RULES, Site, rule
 from tracekern.translate.sizes import Int
@@ -22,7 +23,6 @@ from tracekern.translate.value import Value
 
 TILE_ELEMENTS = 4096
 FEWEST_ROWS, MOST_ROWS = 128, 2048
-PADDING = (1 << 63) - 1
 
 
 def _rows_per_tile(width: Int) -> int:
@@ -47,17 +47,18 @@ def _inlined(combine: Combine, left: Sequence[Value], right: Sequence[Value]) ->
 class _Tiling:
     """The last tile is all padding, so that no kernel's bounds checks depend on where in a tile the rows end."""
 
-    def __init__(self, shape: Sequence[Int]) -> None:
+    def __init__(self, builder: Builder, shape: Sequence[Int]) -> None:
         rows, *self.row_shape = shape
         self.size = _rows_per_tile(math.prod(self.row_shape))
-        self.count = rows // self.size + 2
+        count, ones = rows // self.size + 2, [1] * len(self.row_shape)
+        self.tile = builder.iota((count, 1, *ones))
+        self.first_row = self.tile * self.size
+        self.row = self.first_row + builder.iota((self.size, *ones)).unsqueeze(0)
 
-    def tiled(self, x: Value, padding: Any) -> Value:
-        """`x` as (tiles, rows of a tile, ...). A 1-D `x` gets dims of 1, to broadcast against the data."""
-        rest = x.shape[1:]
-        filler = x.builder.full((self.count * self.size - x.shape[0], *rest), padding, x.dtype)
-        tiles = x.builder.concat([x, filler], 0).reshape((self.count, self.size, *rest))
-        return tiles if rest else tiles.reshape((*tiles.shape, *(1 for _ in self.row_shape)))
+    def rows_of(self, x: Value, rows: Value) -> Value:
+        """Undefined for a row that doesn't exist. A 1-D `x` gets dims of 1, to broadcast against the data."""
+        shape = (*rows.shape[:2], *x.shape[1:]) if x.ndim > 1 else rows.shape
+        return x.builder.gather(x, [rows], [None, *range(2, x.ndim + 1)], shape, checked=False)
 
     def put(self, base: Value, values: Value, index: Value, mask: Value) -> Value:
         """Sets rows of `base`."""
@@ -79,30 +80,35 @@ def _segment_ends(site: Site, states: list[Numeric], ids: Value, fills: list[Num
 def _in_tiles(scan: Eqn, states: Sequence[Value], ids: Value, fills: Sequence[Value], mean: bool) -> list[Value]:
     """The scan's leaves are the states, then the flag that a span holds a segment's start, then captured values."""
     builder, shape, flag = ids.builder, states[0].shape, len(states)
-    combine, name, tiling = partial(_inlined, scan.params["combine"]), scan.params["combine"].name, _Tiling(shape)
+    combine, name, tiling = partial(_inlined, scan.params["combine"]), scan.params["combine"].name, _Tiling(builder, shape)
 
     def store(bases: Sequence[Value], totals: Sequence[Value], index: Value, mask: Value) -> list[Value]:
         totals = [x / totals[flag - 1].to(x.dtype) for x in totals[: flag - 1]] if mean else totals
         return [tiling.put(base, x, index, mask) for base, x in zip(bases, totals)]
 
-    # Padding has an id of its own, above the rest, so it is a segment that never ends.
-    ids = ids.to(torch.int64).minimum(PADDING - 1)
-    index = tiling.tiled(ids, PADDING)
-    following = tiling.tiled(ids.slice(0, 1, shape[0] - 1), PADDING)
-    previous = tiling.tiled(builder.concat([builder.full((1,), -PADDING, torch.int64), ids], 0), PADDING)
-    starts, ends, falls = index.ne(previous), index.ne(following), index > following
-    began_here = index.ne(previous.slice(1, 0, 1))
+    row, first_row, last = tiling.row, tiling.first_row, shape[0] - 1
+    previous, index, following = (tiling.rows_of(ids, row + step) for step in (-1, 0, 1))
+    before_tile, first, last_of_tile, after_tile = (
+        tiling.rows_of(ids, first_row + step) for step in (-1, 0, tiling.size - 1, tiling.size)
+    )
+    has_next, is_first_tile = row < last, tiling.tile.eq(0)
+    ends = (has_next & index.ne(following)) | row.eq(last)
+    began_here = index.ne(before_tile) | is_first_tile
 
     leaves = [Value(builder, x, shape) for x in scan.inputs]
     captured = [x.at(0, 0) for x in leaves[flag + 1 :]]
-    local = builder.scan(combine, [*(tiling.tiled(x, 0) for x in leaves[:flag]), starts, *captured], 1, name=name)
+    rows = [tiling.rows_of(x, row) for x in leaves[:flag]]
+    local = builder.scan(combine, [*rows, index.ne(previous), *captured], 1, name=name)
     # The scatter's own check of its index reports ids that decrease.
+    falls = has_next & (index > following)
     results = store(fills, local, falls.select(-1, index), (ends & began_here) | falls)
 
-    tails, restarts = [x.at(1, tiling.size - 1) for x in local[:flag]], began_here.at(1, tiling.size - 1)
-    tile, blank = builder.iota(starts.shape), partial(builder.full, tails[0].shape, 0)
-    heads = [tiling.put(blank(x.dtype), x, tile, ends & ~began_here) for x in local[:flag]]
+    tails = [x.at(1, tiling.size - 1) for x in local[:flag]]
+    blank = partial(builder.full, tails[0].shape, 0)
+    heads = [tiling.put(blank(x.dtype), x, tiling.tile, ends & ~began_here) for x in local[:flag]]
+    restarts = (last_of_tile.ne(before_tile) | is_first_tile).at(1, 0)
     before = builder.scan(combine, [*tails, restarts, *captured], 0, exclusive=True, name=name)
     totals = combine(before, [*heads, blank(torch.bool), *captured])
-    has_head = ~starts.at(1, 0) & (restarts | ends.at(1, tiling.size - 1))
-    return store(results, totals, index.at(1, 0), has_head)
+    continues = first.eq(before_tile) & ~is_first_tile & (first_row <= last)
+    has_head = continues & (first.ne(after_tile) | (first_row + tiling.size > last))
+    return store(results, totals, first.at(1, 0), has_head.at(1, 0))
