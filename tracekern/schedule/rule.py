@@ -78,6 +78,10 @@ class _Scheduler:
             extents = self._spread(self.options.width or self._capacity(shapes.POINTWISE))
             return self._laid_out("pointwise", None, extents, shapes.POINTWISE)
         walked = longest(self.kernel.fold_axes, self.facts)
+        if self.options.kind is None and self._suits_lanes_of_their_own(walked):
+            self.order = [*self.parallel, walked]
+            width = self.options.width or shapes.OWN_LANES.warps * WARP * VECTOR_BYTES // max(self.traffic.itemsizes)
+            return replace(self._tiled("looped", walked, shapes.OWN_LANES, width), prefetch=bool(self.options.prefetch))
         kind = "persistent" if self.kernel.has_loops else self.options.kind or self._kind(walked)
         return {"persistent": self._persistent, "looped": self._looped, "split": self._split}[kind](walked)
 
@@ -100,6 +104,15 @@ class _Scheduler:
         if self.traffic.expansion >= 4 and 1 < self._whole(walked) <= 128:
             return shapes.EXPANDING
         return shapes.COSTLY_COMBINE if self.cost >= shapes.COSTLY_COST and self._whole(walked) == 1 else None
+
+    def _suits_lanes_of_their_own(self, walked: Axis) -> bool:
+        """Whether each lane should fold alone: there are many narrow sequences, and much to do for each row."""
+        fastest = self.order[0]
+        if fastest is walked or self._whole(walked) > 1 or self.kernel.has_loops or self.is_bulky:
+            return False
+        row_work = sum(walked in node.axes and fastest not in node.axes for node in self.kernel.nodes)
+        is_single_pass = len(passes(self.kernel, walked, scans_are_immediate=True)) == 1
+        return row_work >= shapes.COSTLY_COST and is_single_pass and self._bucket(fastest) >= 8 and self._fills(2048)
 
     def _kind(self, walked: Axis) -> Kind:
         length, whole = self.held[walked], self._whole(walked)
@@ -148,7 +161,8 @@ class _Scheduler:
         elif shape is shapes.COSTLY_COMBINE:
             vector = shape.elements
         elif self.order[0] in self.parallel:
-            shape = shapes.LOOPED_COLUMNS
+            is_light = shapes.LOOPED_COLUMNS.per_thread(self.element_bytes) == shapes.LOOPED_COLUMNS.elements
+            shape = shapes.LOOPED_COLUMNS if is_light else shapes.LOOPED_HEAVY_COLUMNS
             width = width if self._fills(width) else self._width(walked, shapes.COLUMNS // 2)
             vector = width // WARP or None  # a warp lies across the columns, and each lane folds serially
         else:
@@ -157,13 +171,19 @@ class _Scheduler:
         return replace(self._tiled("looped", walked, shape, width, vector), prefetch=prefetch)
 
     def _split(self, walked: Axis) -> Plan:
-        plan = self._tiled("split", walked, shapes.SPLIT, self._width(walked, shapes.SPLIT_COLUMNS))
-        tile, elements = plan.dims[walked].extent, prod(dim.extent for dim in plan.dims.values())
-        radix = self.options.radix or (4 if self.is_bulky else 32 if elements == tile else 8)
+        width = self._width(walked, shapes.SPLIT_COLUMNS)
+        is_line = width * self._whole(walked) == 1
+        # Lone scans keep their tile in registers while they wait for its prefix. The rest read it again later.
+        holds = len(passes(self.kernel, walked, scans_are_immediate=True)) == 1 and not self.is_bulky
+        shape = shapes.SPLIT if not holds else shapes.SPLIT_HOLDING if is_line else shapes.SPLIT_HOLDING_COLUMNS
+        vector = shapes.COSTLY_RUN if is_line and self.cost >= shapes.COSTLY_COST else None
+        plan = self._tiled("split", walked, shape, width, vector)
+        radix = self.options.radix or (4 if self.is_bulky else 32 if is_line else 16)
         # A count of up to all the tiles has to fit the levels' digits.
-        levels = next(levels for levels in count(1) if radix**levels > self.held[walked] // tile)
+        levels = next(levels for levels in count(1) if radix**levels > self.held[walked] // plan.dims[walked].extent)
         gaps = max(1, len(passes(self.kernel, walked, scans_are_immediate=False)) - 1)
-        lead = 0 if self.is_bulky else shapes.LEAD_BYTES // (gaps * elements * max(2, self.traffic.loaded_bytes))
+        tile_bytes = prod(dim.extent for dim in plan.dims.values()) * max(2, self.traffic.loaded_bytes)
+        lead = 0 if holds else shapes.LEAD_BYTES // (gaps * tile_bytes)
         return replace(plan, radix=radix, levels=levels, lead=lead if self.options.lead is None else self.options.lead)
 
     def _laid_out(

@@ -18,23 +18,28 @@ class Shape:
 
 POINTWISE = Shape(4, 64, 16)
 MATRIX = Shape(4, 128, 32)
-PERSISTENT = Shape(4, 64, 16)
+PERSISTENT = Shape(4, 128, 16)
 LONGEST_SINGLE_PASS = Shape(16, 64, 16)  # beyond this, a scan that reads its data once is better off looped
 LONGEST_PERSISTENT = Shape(32, 128, 32)
 LOOPED = Shape(8, 64, 8)
 LOOPED_FEW_ROWS = Shape(16, 64, 16)
 LOOPED_COLUMNS = Shape(4, 256, 64)
+LOOPED_HEAVY_COLUMNS = Shape(8, 160, 32)
+OWN_LANES = Shape(4, 128, 32)
 # Where arithmetic is the limit, one warp has no barriers, and long runs leave few combines between lanes.
 COSTLY_COMBINE = Shape(1, 128, 16)
 EXPANDING = Shape(1, 256, 64)
 SPLIT = Shape(4, 256, 64)
+SPLIT_HOLDING = Shape(4, 512, 64)
+SPLIT_HOLDING_COLUMNS = Shape(8, 256, 64)
 # Every step of a fold is another inlined copy of the combine, so a large one gets the tile with the fewest steps.
 BULKY = Shape(1, 1 << 16, 2)
 
 COSTLY_COST, BULKY_COST = 16, 192  # of a kernel's combines, in simple ops
+COSTLY_RUN = 8
 COLUMNS = 64  # of a looped tile across an outer axis, or half as many where that is needed to fill the GPU
 SPLIT_COLUMNS = 32
 SHARING_ROWS = 4  # of an expanding tile, which share the loads that don't vary across them
 MOST_STEPS_BEFORE_SPLIT = 8
-LEAD_BYTES = 5 << 20  # far enough for a prefix to be ready, and near enough for the data to still be in L2
+LEAD_BYTES = 4 << 20  # far enough for a prefix to be ready, and near enough for the data to still be in L2
 LONGEST_CACHED_ROW = 4 << 20

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tracekern.backends.source import INFIX, Writer, as_tuple, is_negative_zero, number
-from tracekern.graph.ops import FLOATS, HALVES, MATH_BINARY, MATH_UNARY
+from tracekern.graph.ops import HALVES, MATH_BINARY, MATH_UNARY
 from tracekern.lower.program import READY, Let, TileProgram, Value, lets
 from tracekern.schedule.plan import Dim
 
@@ -63,25 +63,33 @@ def _cast(source: torch.dtype, target: torch.dtype) -> str:
 class TritonWriter(Writer):
     """A value over no dims is a scalar. Any other has the tile's rank, with size 1 along the dims that it lacks."""
 
-    RESERVED = ("triton", "tl", "libdevice", "tiles", "KERNEL", "SIGNATURE", "DIVISORS", "OPTIONS")
+    RESERVED = ("triton", "tl", "libdevice", "runs", "tiles", "KERNEL", "SIGNATURE", "DIVISORS", "OPTIONS")
     FUNCTION_DECORATORS = ("@triton.jit",)
 
     def __init__(self, program: TileProgram) -> None:
         super().__init__(program)
         # Triton deals an outer dim's indices out to threads one at a time. Numbering its positions to suit gives each
         # thread a run of neighbours, which it folds without talking to the others.
-        ordered = (
+        self._ordered = {
             let.attributes["dim"]
             for let in lets(program.body)
             if let.op == "scan" or (let.op == "reduce" and not let.attributes["combine"].commutative)
-        )
-        self._dealt = {dim for dim in ordered if dim.place != self.plan.rank - 1 and dim.run > 1 and dim.threads > 1}
+        }
+        self._pickers: dict[int, str] = {}
+        self._widest_vector = max(let.attributes.get("vector", 1) for let in lets(program.body))
+        self._dealt = {
+            dim for dim in self._ordered if dim.place != self.plan.rank - 1 and dim.run > 1 and dim.threads > 1
+        }
         folds = (let for let in lets(program.body) if let.op in ("scan", "reduce"))
         self._hides_accesses = sum(len(let.attributes["combine"].body) for let in folds) > MOST_COMBINE_OPS_WITH_LAYOUTS
 
     def module(self) -> str:
         self.lines += [f"# {self.plan}", "import triton", "import triton.language as tl"]
-        self.lines += ["from triton.language.extra import libdevice", "", "from tracekern.backends.triton import tiles"]
+        self.lines += [
+            "from triton.language.extra import libdevice",
+            "",
+            "from tracekern.backends.triton import runs, tiles",
+        ]
         self.write_functions()
         signature, divisors = {}, {}
         for pointer in self.program.pointers:
@@ -93,6 +101,7 @@ class TritonWriter(Writer):
         self.lines += ["", "", "@triton.jit"]
         with self.block(self.define(self.kernel_name, list(signature))):
             self.write_body()
+        self._write_pickers()
         options = {"num_warps": self.plan.warps, "enable_fp_fusion": False, "enable_reflect_ftz": False}
         if any(let.op == "check" for let in lets(self.program.body)):
             options |= {"debug": True, "sanitize_overflow": False}
@@ -138,14 +147,12 @@ class TritonWriter(Writer):
                 return f"{{0}}.to(tl.{dtype_name(let.results[0].dtype)}, bitcast=True)"
             case "not" if dtype == torch.uint8:  # the interpreter's `~` overflows
                 return "{0} ^ 255"
-            case "eq" | "ne" | "lt" | "le" | "gt" | "ge" if let.operands[0].dtype in FLOATS and not let.results[0].dims:
-                return f"tl.where({OPS[let.op]}, True, False)"  # the interpreter takes a bare one for a float
             case "arange":
                 return self._positions(attributes["dim"])
             case "broadcast":
                 return f"tl.broadcast_to({{0}}, {self._shape(let.results[0].dims)})"
             case "flip_vectors":
-                return f"tiles.flip_vectors({{0}}, {attributes['vector']})"
+                return f"runs.flip({{0}}, {attributes['vector']})"
             case "shift":
                 return self._shift(attributes["dim"], attributes["reverse"], let.results[0].dims)
             case "load" | "store" if self._is_hidden(held := (*let.operands, *let.results)[2], let.operands[0]):
@@ -153,6 +160,11 @@ class TritonWriter(Writer):
                 instruction, value = ("st", "{2}") if let.op == "store" else ("ld", zero)
                 address = f"{self.text(attributes['pointer'].value)} + {{0}}"
                 return f"tiles.opaque({instruction!r}, {address}, {{1}}, {value})"
+            case "load" | "store" if self._has_long_runs(let):
+                dims, values = let.operands[0].dims, "{2}, " * (let.op == "store")
+                mask = f"tl.broadcast_to({{1}}, {self._shape(dims)})"
+                pointer, widths = self.text(attributes["pointer"].value), f"{dims[-1].run}, {attributes['vector']}"
+                return f"runs.{let.op}({pointer}, {{0}}, {values}{mask}, {widths})"
             case "load" | "store":
                 arguments = [f"{self.text(attributes['pointer'].value)} + {{0}}"]
                 arguments += ["{2}"] * (let.op == "store") + ["{1}"] * (not let.operands[1].constant)
@@ -172,6 +184,13 @@ class TritonWriter(Writer):
                 return f"tiles.check({{0}}, {attributes['message']!r})"
         tables = [FLOAT32_OPS] * (dtype == torch.float32) + [FLOAT_OPS] * bool(dtype and dtype.is_floating_point)
         return next((table[let.op] for table in (*tables, OPS) if let.op in table), None)
+
+    def _has_long_runs(self, access: Let) -> bool:
+        """Whether the plan wants longer runs of a scanned dim than any plain access gives."""
+        if access.attributes["vector"] == 1:
+            return False
+        dim = access.operands[0].dims[-1]
+        return dim in self._ordered and dim.run > self._widest_vector
 
     def _is_hidden(self, held: Value, offsets: Value) -> bool:
         return self._hides_accesses and bool(offsets.dims) and held.dtype.itemsize >= 4
@@ -208,11 +227,27 @@ class TritonWriter(Writer):
         if dim in self._dealt:
             return self._scan_dealt(let, names, reverse)
         self._scan(names, leaves, dim.place, self.functions[combine], reverse)
-        for name, total in zip(names, totals):
-            if self.is_used(total):
-                is_last = f"{self._indices(dim)} == {0 if reverse else dim.extent - 1}"
-                taken = f"tiles.take({name}, {is_last}, {self._reduced(dim, total)}, {bool(total.dims)})"
-                self.line(f"{self.declare(total)} = {taken}")
+        is_last = f"{self._indices(dim)} == {0 if reverse else dim.extent - 1}"
+        self._take(names, totals, is_last, dim, self._shape(let.operands[0].dims))
+
+    def _take(self, names: list[str], totals: Sequence[Value], is_last: str, dim: Dim, shape: list[int]) -> None:
+        """Defines the totals that are used, in one reduction: each reduction across warps has its own barriers."""
+        used = {name: self.declare(total) for name, total in zip(names, totals) if self.is_used(total)}
+        axis, keep = self._reduced(dim, totals[0]), bool(totals[0].dims)
+        if len(used) == 1:
+            self.line(f"{', '.join(used.values())} = tiles.take({', '.join(used)}, {is_last}, {axis}, {keep})")
+        elif used:
+            picker = self._pickers[len(used)] = self._pickers.get(len(used)) or self.fresh(f"pick{len(used)}")
+            flag = f"tl.broadcast_to(({is_last}).to(tl.int32), {shape})"
+            self.line(f"{', '.join(used.values())}, _ = tl.reduce({as_tuple([*used, flag])}, {axis}, {picker}, {keep})")
+
+    def _write_pickers(self) -> None:
+        for count, name in self._pickers.items():
+            left, right = ([*(f"{side}{n}" for n in range(count)), f"is_{side}"] for side in ("left", "right"))
+            picked = [f"tl.where(is_left != 0, {first}, {second})" for first, second in zip(left[:-1], right)]
+            self.lines += ["", "", "@triton.jit"]
+            with self.block(self.define(name, left + right)):
+                self.line(f"return {', '.join(picked)}, is_left | is_right")
 
     def _reduced(self, dim: Dim, total: Value) -> int | None:
         """The axis to reduce. None, for all, leaves a scalar."""
@@ -240,13 +275,10 @@ class TritonWriter(Writer):
         taken = [f"tiles.take({run}, {steps} == {0 if reverse else dim.run - 1}, {place}, True)" for run in runs]
         self._scan(ends, taken, place + 1, combine, reverse)
         first, last = (dim.threads - 1, 0) if reverse else (0, dim.threads - 1)
-        for end, total in zip(ends, let.results[-count:]):
-            if self.is_used(total):
-                value = (
-                    f"tiles.take({end}, {threads} == {last}, {place + 1 if total.dims else None}, {bool(total.dims)})"
-                )
-                value = f"tl.reshape({value}, {self._shape(total.dims)})" if total.dims else value
-                self.line(f"{self.declare(total)} = {value}")
+        # Back at the tile's rank, a total gets the tile's layout; any other would spread to the tile in a loop.
+        totals, short = let.results[-count:], [*shape[:place], dim.threads, *shape[place + 1 :]]
+        is_last = f"{self._arange(dim.threads, place, rank - 1)} == {last}"
+        self._take([f"tl.reshape({end}, {short})" for end in ends], totals, is_last, dim, short)
         if let.op == "scan":
             before = [f"tiles.previous({end}, {place + 1}, {reverse})" for end in ends]
             self.line(f"{', '.join(names)} = {combine}({', '.join(before + runs)})")

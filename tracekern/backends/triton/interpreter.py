@@ -6,15 +6,16 @@ from collections.abc import Callable
 from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
 from tracekern.backends.gpu import Launcher, load_module
-from tracekern.backends.triton import tiles
+from tracekern.backends.triton import runs, tiles
 from tracekern.backends.triton.emit import dtype_name
 from tracekern.errors import BadIndexError, TracekernError
 from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
@@ -76,15 +77,26 @@ def _tiles() -> ModuleType:
     return _load(inspect.getsource(tiles), check=_check, opaque=_opaque, dot=_dot, fast_exp2=_LIBDEVICE.exp2, **casts)
 
 
+@cache
+def _runs() -> ModuleType:
+    return _load(inspect.getsource(runs))
+
+
+def _splat(block_type: Any, scalar: Any) -> Any:
+    """The interpreter labels a comparison with its operands' type, and would convert it to that here."""
+    dtype = tl.int1 if scalar.data.dtype == bool else scalar.dtype.scalar
+    return TensorHandle(np.full(block_type.shape, scalar.data.flat[0]), dtype)
+
+
 def interpreted(launch: Launch) -> Launcher:
-    kernel = _load(launch.source, tiles=_tiles(), libdevice=_LIBDEVICE).KERNEL
+    kernel = _load(launch.source, tiles=_tiles(), runs=_runs(), libdevice=_LIBDEVICE).KERNEL
     # Arguments go in with their types, or the interpreter would narrow each float to float32.
     types = [("uint64", tl.pointer_type(getattr(tl, dtype_name(each.value.dtype)))) for each in launch.program.pointers]
     types += [(name := dtype_name(each.value.dtype), getattr(tl, name)) for each in launch.program.scalars]
 
     def launcher(blocks: int, stream: int, *arguments: float) -> None:
         typed = [_tensor(np.array([value], stored), dtype) for value, (stored, dtype) in zip(arguments, types)]
-        with _RUNNING, np.errstate(all="ignore"):
+        with _RUNNING, np.errstate(all="ignore"), mock.patch.object(interpreter_builder, "create_splat", _splat):
             try:
                 kernel[(blocks,)](*typed)
             except triton.InterpreterError as error:

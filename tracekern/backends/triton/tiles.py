@@ -35,23 +35,6 @@ def previous(x: tl.tensor, axis: tl.constexpr, reverse: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def flip_vectors(x: tl.tensor, vector: tl.constexpr) -> tl.tensor:
-    """Reverses each run of `vector` elements. A thread holds a whole run, so no data moves."""
-    if vector == 1:
-        flipped = x
-    else:
-        even, odd = tl.split(tl.reshape(x, _pairs(x.shape)))
-        flipped = tl.reshape(tl.join(flip_vectors(odd, vector // 2), flip_vectors(even, vector // 2)), x.shape)
-    return flipped
-
-
-@triton.constexpr_function
-def _pairs(shape: list[int]) -> list[int]:
-    *rest, last = shape
-    return [*rest, last // 2, 2]
-
-
-@triton.jit
 def is_pending(words: tl.tensor) -> tl.tensor:
     """Whether any word lacks its ready flag."""
     return tl.reduce((words >> 32).to(tl.int32), None, _both) == 0

@@ -1,0 +1,88 @@
+"""For generated Triton kernels: rearranges the runs of neighbours that each thread holds along the last dim.
+
+Splits and joins of pairs only rename registers, so no data moves between threads.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.constexpr_function
+def _resized(shape: list[int], last: int, pairs: bool) -> list[int]:
+    return [*list(shape)[:-1], last] + [2] * pairs
+
+
+@triton.jit
+def _unzip(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.reshape(x, _resized(x.shape, x.shape[-1] // 2, True)))
+
+
+@triton.jit
+def _zip(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.join(even, odd), _resized(even.shape, even.shape[-1] * 2, False))
+
+
+@triton.jit
+def flip(x: tl.tensor, run: tl.constexpr) -> tl.tensor:
+    """Reverses each run."""
+    if run > 1:
+        even, odd = _unzip(x)
+        x = _zip(flip(odd, run // 2), flip(even, run // 2))
+    return x
+
+
+@triton.jit
+def _halve(x: tl.tensor, run: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first halves of the runs, and the second halves."""
+    first, second = _unzip(x)
+    if run > 2:
+        even_first, even_second = _halve(first, run // 2)
+        odd_first, odd_second = _halve(second, run // 2)
+        first, second = _zip(even_first, odd_first), _zip(even_second, odd_second)
+    return first, second
+
+
+@triton.jit
+def _unhalve(first: tl.tensor, second: tl.tensor, run: tl.constexpr) -> tl.tensor:
+    if run > 2:
+        even_first, odd_first = _unzip(first)
+        even_second, odd_second = _unzip(second)
+        first, second = _unhalve(even_first, even_second, run // 2), _unhalve(odd_first, odd_second, run // 2)
+    return _zip(first, second)
+
+
+@triton.jit
+def _firsts(x: tl.tensor, run: tl.constexpr) -> tl.tensor:
+    """The first of each run, with a new last dim for the rest."""
+    return _firsts(_unzip(x)[0], run // 2) if run > 1 else tl.expand_dims(x, -1)
+
+
+@triton.jit
+def _addresses(pointer: tl.tensor, offsets: tl.tensor, vector: tl.constexpr) -> tl.tensor:
+    """Triton loses track of vectors at a split, so each is spelled out again."""
+    return pointer + (_firsts(offsets, vector) // vector * vector + tl.arange(0, vector))
+
+
+@triton.jit
+def load(pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor, run: tl.constexpr, vector: tl.constexpr) -> tl.tensor:
+    """Gives each thread runs of several vectors. A plain load would give it one, and a scan more to shuffle."""
+    if run == vector:
+        values = tl.reshape(tl.load(_addresses(pointer, offsets, vector), _firsts(mask, vector)), offsets.shape)
+    else:
+        at, wanted = _halve(offsets, run), _halve(mask, run)
+        first = load(pointer, at[0], wanted[0], run // 2, vector)
+        values = _unhalve(first, load(pointer, at[1], wanted[1], run // 2, vector), run)
+    return values
+
+
+@triton.jit
+def store(
+    pointer: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.tensor, run: tl.constexpr, vector: tl.constexpr
+) -> None:
+    if run == vector:
+        addresses = _addresses(pointer, offsets, vector)
+        tl.store(addresses, tl.reshape(values, addresses.shape), _firsts(mask, vector))
+    else:
+        at, parts, wanted = _halve(offsets, run), _halve(values, run), _halve(mask, run)
+        store(pointer, at[0], parts[0], wanted[0], run // 2, vector)
+        store(pointer, at[1], parts[1], wanted[1], run // 2, vector)
