@@ -14,6 +14,7 @@ def lay_out(
     walked: Axis | None,
     warps: int,
     vector: int,
+    outer_dims_ascend: bool,
 ) -> dict[Axis, Dim]:
     """Hands out lanes, then warps, to the fastest axes first, as Triton does. Each thread holds what remains."""
     letters = (f"{letter}{n or ''}" for n in count() for letter in "ijklmnpqr")
@@ -27,7 +28,7 @@ def lay_out(
         across = min(warps // warps_used, extent // (run * lanes))
         rest = extent // (run * lanes * across)
         run, rounds = (run, rest) if is_fastest else (rest, 1)
-        place = len(tiled) - 1 - tiled.index(axis)
+        place = (tiled.index(axis) - 1) % len(tiled) if outer_dims_ascend else len(tiled) - 1 - tiled.index(axis)
         dims[axis] = Dim(dims[axis].name, place, run, lanes, rounds, across, lanes_used, warps_used * WARP)
         lanes_used, warps_used = lanes_used * lanes, warps_used * across
     return dims

@@ -22,6 +22,7 @@ class Limits:
 
     multiprocessors: int = 132
     has_dot: bool = False
+    outer_dims_ascend: bool = False  # after a tile's last dim, threads go to its first rather than its last but one
 
 
 @dataclass(frozen=True)

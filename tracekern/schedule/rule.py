@@ -205,5 +205,5 @@ class _Scheduler:
         warps = max(1, min(self.options.warps or warps, elements // WARP))
         vector = self.options.vector or vector or VECTOR_BYTES // max(self.traffic.itemsizes)
         vector = min(vector, next_power_of_two(elements // (warps * WARP)))
-        dims = lay_out(self.order, extents, self.held, walked, warps, vector)
+        dims = lay_out(self.order, extents, self.held, walked, warps, vector, self.limits.outer_dims_ascend)
         return Plan(kind, dims, walked, prod(dim.warps for dim in dims.values()))

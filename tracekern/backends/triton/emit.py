@@ -155,6 +155,11 @@ class TritonWriter(Writer):
                 return f"runs.flip({{0}}, {attributes['vector']})"
             case "shift":
                 return self._shift(attributes["dim"], attributes["reverse"], let.results[0].dims)
+            case "load" if self.plan.kind == "looped" and self._is_one_for_each_row(let):
+                address = f"{self.text(attributes['pointer'].value)} + {{0}}"
+                zero = f"tl.full([], 0, tl.{dtype_name(let.results[0].dtype)})"
+                is_pure = attributes["pointer"].buffer not in self.program.scratch
+                return f"tiles.opaque('ld', {address}, {{1}}, {zero}, {is_pure})"
             case "load" | "store" if self._is_hidden(held := (*let.operands, *let.results)[2], let.operands[0]):
                 zero = f"tl.full([], 0, tl.{dtype_name(held.dtype)})"
                 instruction, value = ("st", "{2}") if let.op == "store" else ("ld", zero)
@@ -191,6 +196,12 @@ class TritonWriter(Writer):
             return False
         dim = access.operands[0].dims[-1]
         return dim in self._ordered and dim.run > self._widest_vector
+
+    def _is_one_for_each_row(self, load: Let) -> bool:
+        """Loaded plainly, such a value would pull a scan that lanes do alone into a layout that shuffles."""
+        (value,) = load.results
+        is_alone = any(dim in self._ordered and dim.threads == 1 for dim in value.dims)
+        return is_alone and value.dims[-1].place != self.plan.rank - 1 and value.dtype.itemsize >= 4
 
     def _is_hidden(self, held: Value, offsets: Value) -> bool:
         return self._hides_accesses and bool(offsets.dims) and held.dtype.itemsize >= 4

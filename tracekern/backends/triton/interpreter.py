@@ -49,7 +49,7 @@ def _dot(x: Any, y: Any) -> Any:
     return _with_torch(torch.matmul, x, y)
 
 
-def _opaque(instruction: str, pointer: Any, mask: Any, value: Any) -> Any:
+def _opaque(instruction: str, pointer: Any, mask: Any, value: Any, is_pure: bool = False) -> Any:
     return tl.store(pointer, value, mask) if instruction == "st" else tl.load(pointer, mask, value)
 
 

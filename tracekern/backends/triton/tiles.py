@@ -48,12 +48,14 @@ def _access(instruction: str, bits: int) -> str:
 
 
 @triton.jit
-def opaque(instruction: tl.constexpr, pointer: tl.tensor, mask: tl.tensor, value: tl.tensor) -> tl.tensor:
+def opaque(
+    instruction: tl.constexpr, pointer: tl.tensor, mask: tl.tensor, value: tl.tensor, is_pure: tl.constexpr = False
+) -> tl.tensor:
     """A load or store of 32 or 64 bits that Triton does not see as one. A masked load gives `value`."""
     bits: tl.constexpr = value.dtype.primitive_bitwidth
     constraints: tl.constexpr = "=&l,l,r,l" if bits == 64 else "=&r,l,r,r"
     operands = (pointer.to(tl.int64), mask.to(tl.int32), value.to(tl.int64 if bits == 64 else tl.int32, bitcast=True))
-    result = tl.inline_asm_elementwise(_access(instruction, bits), constraints, operands, operands[2].dtype, False, 1)
+    result = tl.inline_asm_elementwise(_access(instruction, bits), constraints, operands, operands[2].dtype, is_pure, 1)
     return result.to(value.dtype, bitcast=True)
 
 
