@@ -40,7 +40,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     if options.backends is None:
         options.backends = ["triton", "cute"] if on_cuda else ["eager"]
     if options.workers is None:  # for a few rows, starting workers takes longer than compiling
-        options.workers = min(12, (os.cpu_count() or 1) - 1) if len(options.names) > 4 else 0
+        options.workers = min(14, (os.cpu_count() or 1) - 1) if len(options.names) > 4 else 0
     return options
 
 

@@ -18,7 +18,8 @@ from benchmarks import exact, timing
 from benchmarks.workloads import WORKLOADS, Inputs
 
 PEERS = ("torch", "torch.compile", "jax")
-_CACHED_ON_DISK = ("torch.compile", "jax", "triton")  # the slowest to compile come first
+_CACHED_ON_DISK = ("torch.compile", "jax", "triton")
+_SETTLING_SECONDS = 0.3  # just after memory goes back to the driver, kernels measure about 15% slower
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,9 @@ def measure_row(name: str, contestants: Sequence[str], device: str = "cuda", sca
     workload = WORKLOADS[name]
     inputs = workload.make_inputs(device, scale)
     answer = workload.answer(*inputs)
-    torch.cuda.empty_cache()  # JAX cannot use what torch keeps
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # JAX cannot use what torch keeps
+        time.sleep(_SETTLING_SECONDS)
     results = {each: measure(name, each, inputs, answer) for each in contestants_for(name, contestants)}
     floor_bytes = min((size for _, size in results.values() if size), default=None)
     return Row(name, None if workload.host_bound else floor_bytes, {each: m for each, (m, _) in results.items()})
@@ -125,9 +128,10 @@ def precompile(names: Sequence[str], contestants: Sequence[str], device: str, sc
     """Fills the compilers' disk caches from worker processes, while this one compiles whatever has no such cache."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, _start_worker) as pool:
-        for contestant in _CACHED_ON_DISK:
-            for name in names if contestant in contestants else ():
-                pool.submit(_call_once, name, contestant, device, scale)
+        for name in sorted(names, key=lambda name: len(WORKLOADS[name].peers)):  # custom scans compile the slowest
+            for contestant in contestants_for(name, contestants):
+                if contestant in _CACHED_ON_DISK:
+                    pool.submit(_call_once, name, contestant, device, scale)
         for name in names:
             for contestant in contestants_for(name, contestants):
                 if contestant not in _CACHED_ON_DISK:

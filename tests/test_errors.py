@@ -142,3 +142,8 @@ def test_bad_options():
         tk.jit("triton")
     with pytest.raises(tk.ArgumentError, match="Schedule"):
         tk.jit(torch.neg, schedule="split")
+
+
+def test_a_check_that_has_no_result_still_runs(backend, device):
+    with pytest.raises((tk.TracekernError, torch.linalg.LinAlgError), match="singular"):
+        tk.jit(lambda x: torch.linalg.inv(x) + 1, backend=backend)(torch.zeros(2, 2, device=device))

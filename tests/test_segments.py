@@ -199,6 +199,5 @@ def test_a_gather_fuses_in_and_new_counts_compile_nothing(name):
     first = lowered(3000, 50_001)
     assert not first.calls
     assert len([kernel for kernel in first.kernels if kernel.plan.kind != "pointwise"]) == 2, first
-    assert len([kernel for kernel in first.kernels if "in0" in (buffer.name for buffer in kernel.reads)]) == 1, first
-    # These keep their remainders by 4, on which Triton's kernels are specialised.
-    assert {lowered(3004, 50_045).source, lowered(4000, 128 * 400 + 1).source} == {first.source}
+    assert len([kernel for kernel in first.kernels if "x" in (buffer.name for buffer in kernel.reads)]) == 1, first
+    assert {lowered(3001, edges).source for edges in (50_002, 50_044, 50_047, 128 * 400)} == {first.source}

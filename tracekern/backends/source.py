@@ -27,7 +27,7 @@ INFIX = {
     }.items()
 }  # fmt: skip
 _TAKES_PLAIN_NUMBERS = (*INFIX, "quot", "rem", "div", "fast_div", "where", "maximum", "minimum", "fma")
-_LONGEST_IN_PLACE = 60
+_ROOM_FOR_OPERANDS = 100  # characters, shared among the operands that are written in place
 
 
 def number(value: Value) -> str:
@@ -49,7 +49,7 @@ def _is_plain(value: Value) -> bool:
         return False
     if value.dtype == torch.float32:
         return value.constant == 0 or 1e-37 < abs(value.constant) < 1e38
-    return value.dtype in (torch.int32, torch.int64) and abs(value.constant) < 1 << 31
+    return value.dtype in (torch.int32, torch.int64) and abs(value.constant) < 1 << 8 * value.dtype.itemsize - 1
 
 
 def as_tuple(items: Iterable[object]) -> str:
@@ -69,6 +69,7 @@ class Writer(ABC):
         self._texts: dict[Value, str] = {}
         self._uses: Counter[Value] = Counter()
         self._used_in: dict[Value, int] = {}
+        self._room: dict[Value, int] = {}
         self.kernel_name = self.fresh(f"{program.name}_kernel")
         combines = (let.attributes["combine"] for let in lets(program.body) if "combine" in let.attributes)
         self.functions: Mapping[Function, str] = {each: self.fresh(each.name) for each in dict.fromkeys(combines)}
@@ -148,9 +149,11 @@ class Writer(ABC):
 
     def _count(self, body: list[Statement], results: Iterable[Value] = ()) -> None:
         read = list(results)
+        self._room |= dict.fromkeys(read, _ROOM_FOR_OPERANDS // max(2, len(read)))
         for statement in body:
             if isinstance(statement, Let):
                 read += statement.operands
+                self._room |= dict.fromkeys(statement.operands, _ROOM_FOR_OPERANDS // max(2, len(statement.operands)))
             elif isinstance(statement, If):
                 read.append(statement.condition)
                 self._count(statement.body)
@@ -194,7 +197,7 @@ class Writer(ABC):
             return self.line(text)
         (result,) = let.results
         is_passing = result.name is None and self._uses[result] == 1 and self._used_in[result] == block
-        if in_place or (is_passing and len(text) <= _LONGEST_IN_PLACE):
+        if in_place or (is_passing and len(text) <= self._room.get(result, _ROOM_FOR_OPERANDS)):
             self._texts[result] = text
         else:
             self.line(f"{self.declare(result)} = {text}")

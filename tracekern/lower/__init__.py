@@ -46,8 +46,7 @@ def _lower(kernel: Kernel, b: Builder, name: str) -> TileProgram:
     if plan.walked is None or plan.kind == "persistent":
         grid = Grid(b, plan.dims)
         tile = Tile(b, grid.numbers(block))
-        # Loads go first: the toolchains can't move one past a store or a barrier.
-        tile.compute(node for node in kernel.nodes if node.op == "load" and not node.sources)
+        tile.load_ahead(kernel.nodes)
         for store in kernel.stores:
             tile.store(store)
         blocks = grid.size

@@ -65,6 +65,7 @@ class _Walker:
                 self._prefetch(
                     loop, current, tile, tile_at, b.op("minimum", b.op("add", step, 1), b.op("sub", tiles, 1))
                 )
+            tile.load_ahead(walk(current.folds + current.stores, self.outer))
             has_prefix = named(b.op("gt", step, 0), "has_prefix")
             for scan in scans:
                 if scan.detail.reverse == current.reverse:

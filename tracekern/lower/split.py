@@ -86,8 +86,7 @@ class _Pipeline:
         """Gives the tile the results of earlier passes' folds."""
         reduced = {fold for fold in self.boards if fold.op == "reduce"}
         needed = walk(targets, {*tile.values, *tile.results, *reduced})
-        # Loads go first, so that they are in flight during the waits.
-        tile.compute(node for node in needed if node.op == "load" and not node.sources)
+        tile.load_ahead(needed)
         for node in needed:
             if node.op == "leaf" and (fold := node.operands[0]) in reduced and fold not in tile:
                 self.b.comment("Fold the totals of the whole row.")

@@ -182,6 +182,10 @@ class Tile:
             else:
                 self.values[node] = owner.values[node]
 
+    def load_ahead(self, nodes: Iterable[Node]) -> None:
+        """Starts the loads among `nodes` that wait for nothing: no toolchain moves one past a store or a barrier."""
+        self.compute(node for node in nodes if node.op == "load" and not node.sources)
+
     def leaves(self, fold: Node) -> folds.Leaves:
         self.compute(fold.operands)
         values = [self.values[leaf] for leaf in fold.operands]

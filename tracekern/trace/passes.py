@@ -11,6 +11,7 @@ from tracekern.torch_internals import FakeTensorMode, get_proxy_mode, make_fx, p
 from tracekern.trace.primitives import ELEMENT, FOLD, FOLDS, OPEN_FOLD, Fold
 
 _aten = torch.ops.aten
+fx.node.has_side_effect(_aten._linalg_check_errors.default)  # torch 2.11 would drop it as dead code
 
 
 def record(function: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) -> fx.GraphModule:

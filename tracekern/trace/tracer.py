@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from inspect import isfunction
 from types import CellType
 from typing import Any
 
@@ -159,9 +160,12 @@ class _Tracer:
         # Unused arguments stay, so that the graph's inputs are the ones that its reader expects.
         arguments = [i for i in range(call.signature.arguments) if self.layouts[i].device == device]
         kept = []
+        parameters = call.fn.__code__.co_varnames[: call.fn.__code__.co_argcount] if isfunction(call.fn) else ()
+        names = {id(x): name for name, x in (*zip(parameters, call.args), *call.kwargs.items())}
         for position, node in enumerate(passes.placeholders(module)):
             if node.users or position in arguments:
                 kept.append(position)
+                node.meta["name"] = names.get(id(call.tensors[position])) if position in arguments else None
             else:
                 module.graph.erase_node(node)
         module.recompile()

@@ -31,7 +31,12 @@ def translate(module: fx.GraphModule, name: str = "fn") -> Graph:
     tensors: list[Any] = tensors_in(placeholders)
     builder = Builder(next((x.device for x in (*tensors, *results)), None))
     builder.input_storages = [x.untyped_storage() for x in tensors]
-    inputs = [builder.variable(x.dtype, x.shape, strides=tuple(map(expression, x.stride()))) for x in tensors]
+    names = (node.meta.get("name") for node in module.graph.find_nodes(op="placeholder"))
+    inputs = [
+        builder.variable(x.dtype, x.shape, strides=tuple(map(expression, x.stride())), name=name)
+        for x, name in zip(placeholders, names)
+        if isinstance(x, torch.Tensor)
+    ]
     remaining = iter(inputs)
     values = interpret(builder, module, [next(remaining) if isinstance(x, torch.Tensor) else x for x in placeholders])
 

@@ -8,7 +8,6 @@ and completes the heads. Every tile does the same work, however the rows are sha
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -80,7 +79,11 @@ def _segment_ends(site: Site, states: list[Numeric], ids: Value, fills: list[Num
 def _in_tiles(scan: Eqn, states: Sequence[Value], ids: Value, fills: Sequence[Value], mean: bool) -> list[Value]:
     """The scan's leaves are the states, then the flag that a span holds a segment's start, then captured values."""
     builder, shape, flag = ids.builder, states[0].shape, len(states)
-    combine, name, tiling = partial(_inlined, scan.params["combine"]), scan.params["combine"].name, _Tiling(builder, shape)
+    combine, name, tiling = (
+        partial(_inlined, scan.params["combine"]),
+        scan.params["combine"].name,
+        _Tiling(builder, shape),
+    )
 
     def store(bases: Sequence[Value], totals: Sequence[Value], index: Value, mask: Value) -> list[Value]:
         totals = [x / totals[flag - 1].to(x.dtype) for x in totals[: flag - 1]] if mean else totals

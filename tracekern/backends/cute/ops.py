@@ -1,14 +1,15 @@
 """The pointwise ops that generated CuTe kernels call, on scalars and tiles alike."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Numeric, cute
 from cutlass._mlir.dialects import arith
 from cutlass.cute.testing import assert_
 
-from tracekern.backends.cute.tile import Scalar, Tile, elementwise, gathered, lane_of, spread, warp_of
+from tracekern.backends.cute.tile import Scalar, Tile, dims_of, elementwise, gathered, lane_of, spread, warp_of
 from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
 from tracekern.schedule.plan import Dim
 
@@ -56,7 +57,10 @@ fma = _typed(cute.math.fma)
 fast_exp2 = _typed(partial(cute.math.exp2, approx=True, ftz=True))
 fast_div = _typed(partial(cute.math.div, full=True))
 bitcast = elementwise(lambda x, dtype: x.bitcast(dtype))
-check = elementwise(assert_)
+
+
+def check(condition: Tile | Scalar, message: str) -> None:
+    assert_(reduce(and_, spread(condition, dims_of(condition)).flat), message)
 
 
 @elementwise
