@@ -12,11 +12,11 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle, interpreter_builder
+from triton.runtime.interpreter import ReduceOps, TensorHandle, interpreter_builder
 
 from tracekern.backends.gpu import Launcher, load_module
 from tracekern.backends.triton import runs, tiles
-from tracekern.backends.triton.emit import dtype_name
+from tracekern.backends.triton.syntax import dtype_name
 from tracekern.errors import BadIndexError, TracekernError
 from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
 from tracekern.program import Launch
@@ -88,6 +88,13 @@ def _splat(block_type: Any, scalar: Any) -> Any:
     return TensorHandle(np.full(block_type.shape, scalar.data.flat[0]), dtype)
 
 
+def _unravel(reducer: Any, leaves: Any, axis: int | None) -> Any:
+    """For a reduction over all axes, the interpreter flattens only the first leaf."""
+    if axis is not None:
+        return leaves, axis
+    return tuple(reducer.to_tensor(leaf.handle.data.flatten(), leaf.dtype) for leaf in leaves), 0
+
+
 def interpreted(launch: Launch) -> Launcher:
     kernel = _load(launch.source, tiles=_tiles(), runs=_runs(), libdevice=_LIBDEVICE).KERNEL
     # Arguments go in with their types, or the interpreter would narrow each float to float32.
@@ -96,7 +103,12 @@ def interpreted(launch: Launch) -> Launcher:
 
     def launcher(blocks: int, stream: int, *arguments: float) -> None:
         typed = [_tensor(np.array([value], stored), dtype) for value, (stored, dtype) in zip(arguments, types)]
-        with _RUNNING, np.errstate(all="ignore"), mock.patch.object(interpreter_builder, "create_splat", _splat):
+        with (
+            _RUNNING,
+            np.errstate(all="ignore"),
+            mock.patch.object(interpreter_builder, "create_splat", _splat),
+            mock.patch.object(ReduceOps, "unravel", _unravel),
+        ):
             try:
                 kernel[(blocks,)](*typed)
             except triton.InterpreterError as error:
