@@ -99,11 +99,12 @@ class _Scheduler:
 
     def _serial_shape(self, walked: Axis) -> Shape | None:
         """A shape of one warp, if arithmetic is the limit and there are rows enough to keep the GPU busy that way."""
-        if self.is_bulky or self.order[0] is not walked or not self._fills(1, times=8):
+        if self.is_bulky or self.order[0] is not walked:
             return None
-        if self.traffic.expansion >= 4 and 1 < self._whole(walked) <= 128:
+        if self.traffic.expansion >= 4 and 1 < self._whole(walked) <= 128 and self._fills(1, times=2):
             return shapes.EXPANDING
-        return shapes.COSTLY_COMBINE if self.cost >= shapes.COSTLY_COST and self._whole(walked) == 1 else None
+        is_costly = self.cost >= shapes.COSTLY_COST and self._whole(walked) == 1
+        return shapes.COSTLY_COMBINE if is_costly and self._fills(1, times=8) else None
 
     def _suits_lanes_of_their_own(self, walked: Axis) -> bool:
         """Whether each lane should fold alone: there are many narrow sequences, and much to do for each row."""
@@ -157,7 +158,7 @@ class _Scheduler:
     def _looped(self, walked: Axis) -> Plan:
         width, vector, shape = self._width(walked, shapes.COLUMNS), None, self._serial_shape(walked)
         if shape is shapes.EXPANDING:
-            width = self.options.width or next(n for n in (shapes.SHARING_ROWS, 2, 1) if self._fills(n, times=8))
+            width = self.options.width or next((n for n in (shapes.SHARING_ROWS, 2) if self._fills(n, times=8)), 1)
         elif shape is shapes.COSTLY_COMBINE:
             vector = shape.elements
         elif self.order[0] in self.parallel:
@@ -172,13 +173,17 @@ class _Scheduler:
 
     def _split(self, walked: Axis) -> Plan:
         width = self._width(walked, shapes.SPLIT_COLUMNS)
-        is_line = width * self._whole(walked) == 1
+        columns = width * self._whole(walked)
+        is_line = columns == 1
         # Lone scans keep their tile in registers while they wait for its prefix. The rest read it again later.
         holds = len(passes(self.kernel, walked, scans_are_immediate=True)) == 1 and not self.is_bulky
         shape = shapes.SPLIT if not holds else shapes.SPLIT_HOLDING if is_line else shapes.SPLIT_HOLDING_COLUMNS
+        leaf_bytes = sum(leaf.dtype.itemsize for fold in self.kernel.folds for leaf in fold.operands)
+        if holds and leaf_bytes * shape.elements > shape.bytes:  # the scanned leaves are held, not just the loads
+            shape = replace(shape, bytes=shape.bytes * 3 // 4 if is_line else shape.bytes, elements=shape.elements // 2)
         vector = shapes.COSTLY_RUN if is_line and self.cost >= shapes.COSTLY_COST else None
         plan = self._tiled("split", walked, shape, width, vector)
-        radix = self.options.radix or (4 if self.is_bulky else 32 if is_line else 16)
+        radix = self.options.radix or (4 if self.is_bulky or columns > shapes.COLUMNS else 32 if is_line else 16)
         # A count of up to all the tiles has to fit the levels' digits.
         levels = next(levels for levels in count(1) if radix**levels > self.held[walked] // plan.dims[walked].extent)
         gaps = max(1, len(passes(self.kernel, walked, scans_are_immediate=False)) - 1)
