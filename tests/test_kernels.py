@@ -174,3 +174,27 @@ def test_split_scan_replays_in_a_cuda_graph(gpu_backend):
         x.random_(100)
         graph.replay()
         assert torch.equal(y, x.cumsum(0))
+
+
+@pytest.mark.parametrize("shape", [(64, 48), (48, 3), (37, 32)])
+def test_transposing_kernels(shape, kernel_backend, device):
+    x = torch.arange(shape[0] * shape[1], device=device, dtype=torch.int32).view(shape)
+    for fn in (
+        lambda x: x.t().contiguous(),
+        lambda x: x.t().cumsum(1),
+        lambda x: x.t().contiguous() + x.reshape(x.t().shape),
+    ):
+        assert torch.equal(tk.jit(fn, backend=kernel_backend)(x), fn(x))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_very_narrow_rows(reverse, kernel_backend, device):
+    def fn(a, b):
+        return tk.associative_scan(modular, (a, b), 0, reverse, init=(1, 0), exclusive=True)[1]
+
+    a, b = torch.randint(1, PRIME, (2, 250, 2), generator=torch.Generator().manual_seed(0), dtype=torch.int32).to(
+        device
+    )
+    fast = tk.jit(fn, schedule=tk.Schedule("looped", tile=128, warps=1, vector=1))
+    assert any(dim.rounds > 1 < dim.run for dim in fast.lower(a, b).kernels[0].plan.dims.values())
+    assert torch.equal(fast(a, b, backend=kernel_backend), fast(a, b, backend="eager"))

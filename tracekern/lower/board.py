@@ -36,9 +36,8 @@ class Board:
         words = rows * 2 * tile_count(b, axis) * self.fields * self.width
         self.pointer = b.scratch_pointer("board", torch.int64, words, zeroed=True)
         self.pointer.alignment = VECTOR_BYTES
-        # Triton copies a small tensor across threads and tests one copy, so each thread has to poll its own word.
         along = plan.dims[axis]
-        slots = max(next_power_of_two(plan.levels * plan.radix), along.threads, plan.threads // self.width)
+        slots = max(next_power_of_two(plan.levels * plan.radix), along.threads, plan.least_polled // self.width)
         self.slots = replace(along, name="slot", run=slots // along.threads, rounds=1)
 
     def _rank(self, tile: Value) -> Value:

@@ -20,7 +20,7 @@ Besides the graph's pointwise ops, and `fma`, `fast_exp2` and `fast_div`, there 
 | `check`        | condition             | message               | |
 | `barrier`      |                       |                       | orders the block's stores before its later loads |
 
-An access's `vector` promises aligned runs of that many elements along the last dim, under one mask.
+An access's `vector` promises aligned runs of that many elements, under one mask, on the dim that it is `along`.
 `last` says that the kernel won't touch the data again.
 """
 

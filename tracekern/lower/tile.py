@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import sympy
 import torch
@@ -13,8 +14,8 @@ from tracekern.fuse.kernel import Node, Repeat, loop_parts, walk
 from tracekern.lower import folds
 from tracekern.lower.builder import Builder, joined, named
 from tracekern.lower.program import Value
-from tracekern.lower.vectors import deciding_sizes, vector_of
 from tracekern.schedule.plan import Dim
+from tracekern.schedule.vectors import deciding_sizes, vector_of
 
 
 class Tile:
@@ -112,9 +113,19 @@ class Tile:
     # Memory
 
     def _vector(self, access: Node) -> tuple[Axis | None, int]:
+        """The axis along which the access moves vectors, and their width. Only the last dim's may descend."""
         b = self.builder
-        axis = next((axis for axis, dim in self.dims.items() if dim.place == b.plan.rank - 1), None)
-        return axis, 1 if axis is None else vector_of(access, axis, self.dims[axis].run, b.facts)
+        # Along another dim it pays only for a transpose, or for a matrix product's factor.
+        is_large = bool(b.plan.products) or len(self.dims_of(access.axes)) == b.plan.rank
+        for axis, dim in reversed(list(self.dims.items())):
+            vector = vector_of(access, axis, dim.run, b.facts)
+            if vector != 1 if dim.place == b.plan.rank - 1 else vector > 1 and is_large:
+                return axis, vector
+        return None, 1
+
+    def _attributes(self, access: Node) -> dict[str, Any]:
+        axis, vector = self._vector(access)
+        return {"pointer": self.builder.pointer(access), "vector": abs(vector), "along": axis and self.dims[axis]}
 
     def _address(self, access: Node) -> tuple[Value, Value, int]:
         """The offsets, the mask and the vector. Descending vectors are accessed ascending, and flipped in registers."""
@@ -123,7 +134,7 @@ class Tile:
         axis, vector = self._vector(access)
         pointer = b.pointer(access)
         pointer.alignment = max(pointer.alignment, abs(vector) * access.dtype.itemsize)
-        for size in deciding_sizes(access, axis, abs(vector)) if axis and vector != 1 else ():
+        for size in deciding_sizes(access, axis, abs(vector)) if axis else ():
             b.aligned[size] = max(abs(vector), b.aligned.get(size, 1))
         if vector > 0:
             return self.index(offset, name), self._mask(access, conditions), vector
@@ -141,13 +152,11 @@ class Tile:
     def fetch(self, load: Node) -> Value:
         """A load's bits, as they lie in memory."""
         b = self.builder
-        offsets, mask, vector = self._address(load)
+        offsets, mask, _ = self._address(load)
         pointer, dims = b.pointer(load), self.dims_of(load.axes)
         is_last = self.is_last_use and len(load.axes) == len(self.dims)
         raw = Value(pointer.value.dtype, dims, load.detail.name)
-        return b.emit(
-            "load", [b.broadcast(offsets, dims), mask], raw, pointer=pointer, vector=abs(vector), last=is_last
-        )
+        return b.emit("load", [b.broadcast(offsets, dims), mask], raw, last=is_last, **self._attributes(load))
 
     def unpack(self, load: Node, raw: Value) -> Value:
         return self.builder.cast(self._flipped(raw, self._vector(load)[1]), load.dtype)
@@ -162,7 +171,7 @@ class Tile:
         pointer, dims = b.pointer(store), self.dims_of(store.axes)
         value = self._flipped(b.broadcast(b.cast(self.values[store.operands[0]], pointer.value.dtype), dims), vector)
         offsets = b.broadcast(offsets, dims)
-        b.effect(store.op, offsets, mask, value, pointer=pointer, vector=abs(vector), last=self.is_last_use)
+        b.effect(store.op, offsets, mask, value, last=self.is_last_use, **self._attributes(store))
 
     # Nodes
 

@@ -6,6 +6,8 @@ from itertools import count
 from tracekern.fuse.index import Axis
 from tracekern.schedule.plan import WARP, Dim
 
+NARROW = 4
+
 
 def lay_out(
     fastest_first: Sequence[Axis],
@@ -27,7 +29,9 @@ def lay_out(
         lanes = min(WARP // lanes_used, extent // run)
         across = min(warps // warps_used, extent // (run * lanes))
         rest = extent // (run * lanes * across)
-        run, rounds = (run, rest) if is_fastest else (rest, 1)
+        if not is_fastest:  # across very narrow rows, long runs would put each lane in a cache line of its own
+            run = min(rest, NARROW) if extents[tiled[0]] <= NARROW and lanes > 1 else rest
+        rounds = extent // (run * lanes * across)
         place = (tiled.index(axis) - 1) % len(tiled) if outer_dims_ascend else len(tiled) - 1 - tiled.index(axis)
         dims[axis] = Dim(dims[axis].name, place, run, lanes, rounds, across, lanes_used, warps_used * WARP)
         lanes_used, warps_used = lanes_used * lanes, warps_used * across

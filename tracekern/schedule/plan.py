@@ -22,6 +22,7 @@ class Limits:
 
     multiprocessors: int = 132
     has_dot: bool = False
+    copies_small_values: bool = False  # across threads, and then tests only one copy in a loop's condition
     outer_dims_ascend: bool = False  # after a tile's last dim, threads go to its first rather than its last but one
 
 
@@ -43,8 +44,12 @@ class Dim:
         return self.lanes * self.warps
 
     @property
+    def runs(self) -> int:
+        return self.rounds * self.threads
+
+    @property
     def extent(self) -> int:
-        return self.run * self.rounds * self.threads
+        return self.run * self.runs
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class Plan:
     radix: int = 0
     levels: int = 0
     lead: int = 0
+    least_polled: int = 1  # words in one poll of a board
     products: Mapping[Node, torch.dtype] = field(default_factory=dict)  # sums that matrix units do, and on what dtype
 
     @property

@@ -12,7 +12,7 @@ from tracekern.fuse.kernel import Kernel
 from tracekern.fuse.limits import longest
 from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
 from tracekern.schedule import shapes
-from tracekern.schedule.layout import lay_out
+from tracekern.schedule.layout import NARROW, lay_out
 from tracekern.schedule.options import Kind, Schedule
 from tracekern.schedule.passes import passes
 from tracekern.schedule.plan import VECTOR_BYTES, WARP, Limits, Plan
@@ -51,6 +51,13 @@ class _Scheduler:
     def _capacity(self, shape: Shape) -> int:
         return (self.options.warps or shape.warps) * WARP * shape.per_thread(self.element_bytes)
 
+    def _vector(self) -> int:
+        """How many neighbours along the fastest axis a thread holds."""
+        if self.traffic.is_scalar:
+            return 1
+        is_scanned = any(fold.op == "scan" and fold.detail.axis is self.order[0] for fold in self.kernel.folds)
+        return max(VECTOR_BYTES // max(self.traffic.itemsizes), shapes.SHORTEST_RUN * is_scanned)
+
     def _fills(self, width: int, times: float = 1) -> bool:
         """Whether tiles of this width make about `times` blocks for each multiprocessor."""
         blocks = int(0.9 * times * self.limits.multiprocessors)
@@ -80,8 +87,10 @@ class _Scheduler:
         walked = longest(self.kernel.fold_axes, self.facts)
         if self.options.kind is None and self._suits_lanes_of_their_own(walked):
             self.order = [*self.parallel, walked]
-            width = self.options.width or shapes.OWN_LANES.warps * WARP * VECTOR_BYTES // max(self.traffic.itemsizes)
-            return replace(self._tiled("looped", walked, shapes.OWN_LANES, width), prefetch=bool(self.options.prefetch))
+            width = self.options.width or shapes.OWN_LANES.warps * WARP * self._vector()
+            return replace(
+                self._tiled("looped", walked, shapes.OWN_LANES, width), prefetch=self.options.prefetch is not False
+            )
         kind = "persistent" if self.kernel.has_loops else self.options.kind or self._kind(walked)
         return {"persistent": self._persistent, "looped": self._looped, "split": self._split}[kind](walked)
 
@@ -127,13 +136,18 @@ class _Scheduler:
         # Holding the axis saves a second read, which is worth a narrower tile.
         elements = length * whole * self._width(walked, shapes.SPLIT_COLUMNS if len(sweeps) == 1 else 8)
         largest = shapes.LONGEST_SINGLE_PASS if len(sweeps) == 1 and has_scans else shapes.LONGEST_PERSISTENT
+        if largest is shapes.LONGEST_SINGLE_PASS and self.traffic.is_scalar and self.order[0] is walked:
+            largest = shapes.LONGEST_SCALAR_SINGLE_PASS
         serial = self._serial_shape(walked) if len(sweeps) == 1 else None
         if self.options.tile is None and elements <= self._capacity(serial or largest):
             return "persistent"
         if serial or elements <= shapes.MOST_STEPS_BEFORE_SPLIT * self._capacity(shapes.LOOPED_FEW_ROWS):
             is_reread = len(sweeps) > 1 and self._fills(1)
         else:
-            if not self._fills(self._width(walked, shapes.COLUMNS // 2)):
+            # Splitting costs a lone reduction next to nothing.
+            if not self._fills(
+                self._width(walked, shapes.COLUMNS // 2), times=1 if has_scans or len(sweeps) > 1 else 4
+            ):
                 return "split"
             is_reread = len(sweeps) > 1
         # Split passes follow each other closely enough to find a row still in the cache.
@@ -165,31 +179,41 @@ class _Scheduler:
             is_light = shapes.LOOPED_COLUMNS.per_thread(self.element_bytes) == shapes.LOOPED_COLUMNS.elements
             shape = shapes.LOOPED_COLUMNS if is_light else shapes.LOOPED_HEAVY_COLUMNS
             width = width if self._fills(width) else self._width(walked, shapes.COLUMNS // 2)
-            vector = width // WARP or None  # a warp lies across the columns, and each lane folds serially
+            vector = (
+                min(self._vector(), width // WARP) or None
+            )  # a warp lies across the columns, and each lane folds serially
         else:
             shape = shapes.LOOPED if self._fills(width, times=4) else shapes.LOOPED_FEW_ROWS
         prefetch = not self.is_bulky if self.options.prefetch is None else self.options.prefetch
         return replace(self._tiled("looped", walked, shape, width, vector), prefetch=prefetch)
 
     def _split(self, walked: Axis) -> Plan:
-        width = self._width(walked, shapes.SPLIT_COLUMNS)
-        columns = width * self._whole(walked)
-        is_line = columns == 1
         # Lone scans keep their tile in registers while they wait for its prefix. The rest read it again later.
         holds = len(passes(self.kernel, walked, scans_are_immediate=True)) == 1 and not self.is_bulky
+        held_bytes = sum(
+            leaf.dtype.itemsize for fold in self.kernel.folds if fold.op == "scan" for leaf in fold.operands
+        )
+        width, vector = self._width(walked, shapes.SPLIT_COLUMNS), None
+        is_line = width * self._whole(walked) == 1
         shape = shapes.SPLIT if not holds else shapes.SPLIT_HOLDING if is_line else shapes.SPLIT_HOLDING_COLUMNS
-        leaf_bytes = sum(leaf.dtype.itemsize for fold in self.kernel.folds for leaf in fold.operands)
-        if holds and leaf_bytes * shape.elements > shape.bytes:  # the scanned leaves are held, not just the loads
-            shape = replace(shape, bytes=shape.bytes * 3 // 4 if is_line else shape.bytes, elements=shape.elements // 2)
-        vector = shapes.COSTLY_RUN if is_line and self.cost >= shapes.COSTLY_COST else None
+        if holds and held_bytes * shape.elements > shape.bytes:
+            shape, width = shapes.SPLIT_HOLDING_HEAVY, self._width(walked, shapes.SPLIT_COLUMNS // 2)
+            vector = None if is_line else min(self._vector(), shapes.SHORTEST_RUN)
+        if width * self._whole(walked) <= NARROW and self.traffic.is_scalar:
+            shape = shapes.SPLIT_HOLDING_HEAVY if holds else shapes.SCALAR_SPLIT
+        elif is_line and self.cost >= shapes.COSTLY_COST:
+            vector = shapes.COSTLY_RUN
         plan = self._tiled("split", walked, shape, width, vector)
+        columns = width * self._whole(walked)
         radix = self.options.radix or (4 if self.is_bulky or columns > shapes.COLUMNS else 32 if is_line else 16)
         # A count of up to all the tiles has to fit the levels' digits.
         levels = next(levels for levels in count(1) if radix**levels > self.held[walked] // plan.dims[walked].extent)
         gaps = max(1, len(passes(self.kernel, walked, scans_are_immediate=False)) - 1)
         tile_bytes = prod(dim.extent for dim in plan.dims.values()) * max(2, self.traffic.loaded_bytes)
         lead = 0 if holds else shapes.LEAD_BYTES // (gaps * tile_bytes)
-        return replace(plan, radix=radix, levels=levels, lead=lead if self.options.lead is None else self.options.lead)
+        lead = lead if self.options.lead is None else self.options.lead
+        least_polled = plan.threads if self.limits.copies_small_values else 1
+        return replace(plan, radix=radix, levels=levels, lead=lead, least_polled=least_polled)
 
     def _laid_out(
         self,
@@ -208,7 +232,7 @@ class _Scheduler:
             # A full block leaves each thread only 64 registers.
             warps = min(warps, 32 if elements > self._capacity(shapes.LONGEST_PERSISTENT) // 2 else 16)
         warps = max(1, min(self.options.warps or warps, elements // WARP))
-        vector = self.options.vector or vector or VECTOR_BYTES // max(self.traffic.itemsizes)
+        vector = self.options.vector or vector or self._vector()
         vector = min(vector, next_power_of_two(elements // (warps * WARP)))
         dims = lay_out(self.order, extents, self.held, walked, warps, vector, self.limits.outer_dims_ascend)
         return Plan(kind, dims, walked, prod(dim.warps for dim in dims.values()))

@@ -5,23 +5,24 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Shape:
-    """A block's warps, and the most bytes and elements that each thread holds."""
+    """A block's warps, and the most bytes and elements that each thread holds. Small elements still fill `least`."""
 
     warps: int
     bytes: int
     elements: int
+    least: int = 0
 
     def per_thread(self, element_bytes: int) -> int:
-        fitting = max(1, self.bytes // element_bytes)
-        return min(self.elements, 1 << fitting.bit_length() - 1)
+        fitting = max(1, min(self.bytes, max(self.elements * element_bytes, self.least)) // element_bytes)
+        return 1 << fitting.bit_length() - 1
 
 
 POINTWISE = Shape(4, 64, 16)
 MATRIX = Shape(4, 128, 32)
-PERSISTENT = Shape(4, 128, 16)
+PERSISTENT = Shape(4, 128, 16, least=64)
 LONGEST_SINGLE_PASS = Shape(16, 64, 16)  # beyond this, a scan that reads its data once is better off looped
 LONGEST_PERSISTENT = Shape(32, 128, 32)
-LOOPED = Shape(8, 64, 8)
+LOOPED = Shape(8, 64, 8, least=32)
 LOOPED_FEW_ROWS = Shape(16, 64, 16)
 LOOPED_COLUMNS = Shape(4, 256, 64)
 LOOPED_HEAVY_COLUMNS = Shape(8, 160, 32)
@@ -32,11 +33,15 @@ EXPANDING = Shape(1, 256, 64)
 SPLIT = Shape(4, 256, 64)
 SPLIT_HOLDING = Shape(4, 512, 64)
 SPLIT_HOLDING_COLUMNS = Shape(8, 256, 64)
+SPLIT_HOLDING_HEAVY = Shape(4, 384, 32)
+# Without vectors, each element costs an address, a mask and a round of shuffles.
+LONGEST_SCALAR_SINGLE_PASS = Shape(8, 64, 8)
+SCALAR_SPLIT = Shape(8, 128, 16)
 # Every step of a fold is another inlined copy of the combine, so a large one gets the tile with the fewest steps.
 BULKY = Shape(1, 1 << 16, 2)
 
 COSTLY_COST, BULKY_COST = 16, 192  # of a kernel's combines, in simple ops
-COSTLY_RUN = 8
+SHORTEST_RUN, COSTLY_RUN = 4, 8  # of a lane along a scan
 COLUMNS = 64  # of a looped tile across an outer axis, or half as many where that is needed to fill the GPU
 SPLIT_COLUMNS = 32
 SHARING_ROWS = 4  # of an expanding tile, which share the loads that don't vary across them

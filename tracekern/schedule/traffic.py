@@ -6,6 +6,7 @@ from math import prod
 from tracekern.facts import Facts
 from tracekern.fuse.index import Axis, Index, Quotient, Remainder
 from tracekern.fuse.kernel import Kernel, Node
+from tracekern.schedule.vectors import vector_of
 
 
 def _steps(offset: Index, facts: Facts) -> dict[Axis, int]:
@@ -49,7 +50,12 @@ class Traffic:
         self.contiguous = [axis for axis in sorted(along, key=lambda axis: -along[axis]) if 8 * along[axis] >= total]
         rest = sorted((axis for axis in kernel.axes if axis not in self.contiguous), key=distance)
         self.fastest_first = self.contiguous + rest
-        self.itemsizes = [access.dtype.itemsize for access in accesses if 8 * volume(access) >= volume(accesses[0])]
+        heavy = [access for access in accesses if 8 * volume(access) >= volume(accesses[0])]
+        self.itemsizes = [access.dtype.itemsize for access in heavy]
+        # Odd sizes and misaligned slices leave no vectors.
+        self.is_scalar = all(
+            vector_of(access, axis, 2, facts) == 1 for access in heavy for axis in self.fastest_first[:1]
+        )
         # For each element of the iteration space: the bytes loaded, and how many there are to one in memory.
         space = prod(facts.bucket(axis.size) for axis in kernel.axes)
         self.loaded_bytes = sum(volume(access) for access in accesses if access.op == "load") // space

@@ -129,6 +129,8 @@ class CuteWriter(Writer):
                 arguments = [self.text(attributes["pointer"].value), "{0}"]
                 arguments += ["{2}"] * (let.op == "store") + ["mask={1}"] * (not let.operands[1].constant)
                 arguments += [f"vector={attributes['vector']}"] * (attributes["vector"] > 1)
+                if attributes["vector"] > 1 and (along := attributes["along"]) != let.operands[0].dims[-1]:
+                    arguments.append(f"along={self._dims[along]}")
                 arguments += ["last=True"] * attributes["last"]
                 return f"memory.{let.op}({', '.join(arguments)})"
             case "add_at" | "max_at":

@@ -17,7 +17,7 @@ from cutlass import cute
 from cutlass.cutlass_dsl import if_generate
 
 from tracekern.backends.cute.ops import select
-from tracekern.backends.cute.tile import Scalar, Tile, gathered, lane_of, thread_id, warp_of
+from tracekern.backends.cute.tile import Scalar, Tile, gathered, gathered_along, lane_of, thread_id, warp_of
 from tracekern.schedule.plan import Dim
 
 Element: TypeAlias = tuple[Scalar, ...]  # one scalar for each leaf
@@ -60,10 +60,8 @@ class _Line:
         return [list(zip(*rows))[:: -1 if self.reverse else 1] for rows in zip(*arrays)]
 
     def tiles(self, columns: Sequence[Column], dims: tuple[Dim, ...]) -> list[Tile]:
-        others = [dim for dim in dims if dim != self.dim]
         elements = (element for column in columns for element in column[:: -1 if self.reverse else 1])
-        moved = (gathered([*others, self.dim], scalars).registers for scalars in zip(*elements))
-        return [Tile(dims, np.moveaxis(registers, -1, dims.index(self.dim))) for registers in moved]
+        return [gathered_along(dims, self.dim, scalars) for scalars in zip(*elements)]
 
     def totals(self, elements: Sequence[Element], dims: tuple[Dim, ...]) -> list[Tile | Scalar]:
         return [gathered([dim for dim in dims if dim != self.dim], scalars) for scalars in zip(*elements)]

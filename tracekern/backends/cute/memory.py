@@ -13,13 +13,14 @@ from cutlass._mlir.dialects import llvm
 from cutlass.cutlass_dsl import if_generate
 
 from tracekern.backends.cute.ops import constant, select
-from tracekern.backends.cute.tile import Scalar, Tile, dims_of, gathered, spread, thread_bits, thread_id
+from tracekern.backends.cute.tile import Scalar, Tile, dims_of, gathered, gathered_along, spread, thread_bits, thread_id
 from tracekern.lower.program import READY
 from tracekern.schedule.plan import Dim
 
 
-def _vectors(value: Tile | Scalar, dims: Sequence[Dim], vector: int) -> Iterator[Any]:
-    return iter(spread(value, dims).reshape(-1, vector))
+def _vectors(value: Tile | Scalar, dims: Sequence[Dim], vector: int, along: Dim | None) -> Iterator[Any]:
+    registers = spread(value, dims)
+    return iter((np.moveaxis(registers, dims.index(along), -1) if along else registers).reshape(-1, vector))
 
 
 def _words(dtype: Any, vector: int) -> tuple[Any, int]:
@@ -35,18 +36,18 @@ def _eviction(last: bool) -> dict[str, str]:
 class _Loaded(Tile):
     """Stays in the words that it came in until it is used: unpacking a prefetched tile would wait for its loads."""
 
-    def __init__(self, dims: tuple[Dim, ...], dtype: Any, words: Sequence[Scalar]) -> None:
-        self.dims, self._dtype, self._words = dims, dtype, words
+    def __init__(self, dims: tuple[Dim, ...], along: Dim, dtype: Any, words: Sequence[Scalar]) -> None:
+        self.dims, self._along, self._dtype, self._words = dims, along, dtype, words
 
     @property
     def registers(self) -> np.ndarray:  # type: ignore[override]
-        return spread(gathered(self.dims, _unpacked(self._words, self._dtype)), self.dims)
+        return gathered_along(self.dims, self._along, _unpacked(self._words, self._dtype)).registers
 
     def __extract_mlir_values__(self) -> list[Any]:
         return [word.ir_value() for word in self._words]
 
     def __new_from_mlir_values__(self, values: Sequence[Any]) -> Tile:
-        return _Loaded(self.dims, self._dtype, list(map(type(self._words[0]), values)))
+        return _Loaded(self.dims, self._along, self._dtype, list(map(type(self._words[0]), values)))
 
 
 def _unpacked(words: Sequence[Scalar], dtype: Any) -> Iterator[Scalar]:
@@ -57,18 +58,22 @@ def _unpacked(words: Sequence[Scalar], dtype: Any) -> Iterator[Scalar]:
         )
 
 
-def load(pointer: Any, offsets: Any, mask: Any = None, vector: int = 1, last: bool = False) -> Tile | Scalar:
+def load(
+    pointer: Any, offsets: Any, mask: Any = None, vector: int = 1, along: Dim | None = None, last: bool = False
+) -> Tile | Scalar:
     """A masked lane reads the buffer's first vector instead: with no branch, all loads are in flight together."""
     dims, words = dims_of(offsets), []
     word, count = _words(pointer.dtype, vector)
-    for (offset, *_), (is_wanted, *_) in zip(_vectors(offsets, dims, vector), _vectors(mask, dims, vector)):
+    for (offset, *_), (is_wanted, *_) in zip(
+        _vectors(offsets, dims, vector, along), _vectors(mask, dims, vector, along)
+    ):
         address = pointer + (offset if mask is None else select(is_wanted, offset, constant(0, type(offset))))
         if count == 1:
             words.append(cute.arch.load(address, word, **_eviction(last)))
         else:
             loaded = cute.arch.load(address, ir.VectorType.get([count], word.mlir_type), **_eviction(last))
             words += map(word, Vector(loaded).to_elements())
-    return _Loaded(dims, pointer.dtype, words) if dims else next(_unpacked(words, pointer.dtype))
+    return _Loaded(dims, along or dims[-1], pointer.dtype, words) if dims else next(_unpacked(words, pointer.dtype))
 
 
 def _is_owner(dims: Sequence[Dim]) -> Scalar:
@@ -76,12 +81,20 @@ def _is_owner(dims: Sequence[Dim]) -> Scalar:
     return thread_id() & ~sum(map(thread_bits, dims)) == 0
 
 
-def store(pointer: Any, offsets: Any, values: Any, mask: Any = None, vector: int = 1, last: bool = False) -> None:
+def store(
+    pointer: Any,
+    offsets: Any,
+    values: Any,
+    mask: Any = None,
+    vector: int = 1,
+    along: Dim | None = None,
+    last: bool = False,
+) -> None:
     dims = dims_of(offsets)
     word, count = _words(pointer.dtype, vector)
     is_owner = _is_owner(dims)
     for (offset, *_), scalars, (is_wanted, *_) in zip(
-        *(_vectors(each, dims, vector) for each in (offsets, values, mask))
+        *(_vectors(each, dims, vector, along) for each in (offsets, values, mask))
     ):
         words = Vector.from_elements(tuple(scalars), pointer.dtype).bitcast(word)
         write = partial(cute.arch.store, pointer + offset, words if count > 1 else word(words[0]), **_eviction(last))

@@ -42,6 +42,12 @@ def gathered(dims: Sequence[Dim], scalars: Iterable[Scalar]) -> Tile | Scalar:
     return Tile(tuple(dims), array) if dims else array.item()
 
 
+def gathered_along(dims: tuple[Dim, ...], along: Dim, scalars: Iterable[Scalar]) -> Tile:
+    """The same, from registers that run along one dim first."""
+    moved = gathered([*(dim for dim in dims if dim != along), along], scalars)
+    return Tile(dims, np.moveaxis(moved.registers, -1, dims.index(along)))
+
+
 def dims_of(*values: Tile | Scalar) -> tuple[Dim, ...]:
     dims = {dim for value in values if isinstance(value, Tile) for dim in value.dims}
     return tuple(sorted(dims, key=lambda dim: dim.place or 0))

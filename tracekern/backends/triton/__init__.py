@@ -17,7 +17,7 @@ from tracekern.schedule.plan import WARP, Limits
 
 class TritonBackend(KernelBackend):
     name = "triton"
-    limits = Limits(has_dot=True, outer_dims_ascend=triton.__version__.startswith("3.6."))
+    limits = Limits(has_dot=True, copies_small_values=True, outer_dims_ascend=triton.__version__.startswith("3.6."))
 
     def why_not(self, device: torch.device) -> str | None:
         return None if device.type in ("cuda", "cpu") else f"it runs on CUDA and CPU tensors, not on {device.type}"

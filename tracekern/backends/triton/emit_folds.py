@@ -32,13 +32,13 @@ class Folds:
         indices = arange(dim.extent, dim.place, self._rank)
         if dim not in self._dealt:
             return indices
-        return f"({indices} % {dim.threads} * {dim.run} + {indices} // {dim.threads})"
+        return f"({indices} % {dim.runs} * {dim.run} + {indices} // {dim.runs})"
 
     def shift(self, let: Let) -> str:
         dim = let.attributes["dim"]
         source = f"(({self.positions(dim)} {'+' if let.attributes['reverse'] else '-'} 1) & {dim.extent - 1})"
         if dim in self._dealt:
-            source = f"{source} % {dim.run} * {dim.threads} + {source} // {dim.run}"
+            source = f"{source} % {dim.run} * {dim.runs} + {source} // {dim.run}"
         return f"tl.gather({{0}}, tl.broadcast_to({source}, {shape_of(let.results[0].dims, self._rank)}), {dim.place})"
 
     def write(self, let: Let) -> None:
@@ -66,9 +66,7 @@ class Folds:
     def _scan_dealt(self, let: Let, names: list[str], shape: list[int], reverse: bool) -> None:
         w, dim = self._writer, let.attributes["dim"]
         combine, place = w.functions[let.attributes["combine"]], dim.place
-        split, short = (
-            [*shape[:place], *sides, *shape[place + 1 :]] for sides in ((dim.run, dim.threads), (dim.threads,))
-        )
+        split, short = ([*shape[:place], *sides, *shape[place + 1 :]] for sides in ((dim.run, dim.runs), (dim.runs,)))
         runs, ends = ([w.fresh(hint) for _ in names] for hint in ("run", "end"))
         is_end = f"{arange(dim.run, place, self._rank + 1)} == {0 if reverse else dim.run - 1}"
         w.line("# Scan each thread's own run, then the ends of the runs.")
@@ -80,7 +78,7 @@ class Folds:
         )
         if let.op == "scan":
             before = [f"tiles.previous({end}, {place + 1}, {reverse})" for end in ends]
-            is_first = f"{arange(dim.threads, place + 1, self._rank + 1)} == {dim.threads - 1 if reverse else 0}"
+            is_first = f"{arange(dim.runs, place + 1, self._rank + 1)} == {dim.runs - 1 if reverse else 0}"
             w.line(f"{', '.join(names)} = {combine}({', '.join(before + runs)})")
             for name, run, result in zip(names, runs, let.results):
                 if w.is_used(result):

@@ -38,7 +38,7 @@ class Memory:
             if self._hides_all:
                 instruction, value = ("ld", zero) if let.op == "load" else ("st", "{2}")
                 return f"tiles.opaque({instruction!r}, {arguments[0]}, {{1}}, {value})"
-        if (vector := let.attributes["vector"]) > 1 and self._has_long_runs(dim := offsets.dims[-1]):
+        if (vector := let.attributes["vector"]) > 1 and self._has_long_runs(dim := let.attributes["along"]):
             whole_mask = f"tl.broadcast_to({{1}}, {shape_of(offsets.dims, self._plan.rank)})"
             return f"runs.{let.op}({pointer}, {{0}}, {'{2}, ' * (let.op == 'store')}{whole_mask}, {dim.run}, {vector})"
         arguments += ["eviction_policy='evict_first'"] * let.attributes["last"]
@@ -46,7 +46,7 @@ class Memory:
 
     def _has_long_runs(self, dim: Dim) -> bool:
         """Whether the plan wants longer runs than any plain access gives."""
-        return dim in self._ordered and dim.run > self._widest_vector
+        return dim in self._ordered and dim.place == self._plan.rank - 1 and dim.run > self._widest_vector
 
     def _is_one_for_each_row(self, data: Value) -> bool:
         """Loaded plainly, such a value would pull a scan that lanes do alone into a layout that shuffles."""
