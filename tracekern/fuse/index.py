@@ -116,6 +116,10 @@ class Index:
 Point: TypeAlias = tuple[Index, ...]  # one index for each dim of a tensor
 
 
+def axes_of(point: Point) -> frozenset[Axis]:
+    return frozenset[Axis]().union(*(index.axes for index in point))
+
+
 def extremes(index: Index, facts: Facts) -> tuple[Size, Size]:
     """Bounds on the lowest and the highest value."""
     low = high = index.offset

@@ -30,7 +30,7 @@ from typing import Any
 import sympy
 import torch
 
-from tracekern.fuse.index import Axis, Index
+from tracekern.fuse.index import Axis, Index, axes_of
 from tracekern.graph import Combine, Graph, Shape, Size
 
 SCATTERS = {"set": "store", "add": "add_at", "max": "max_at"}
@@ -113,7 +113,7 @@ class Nodes:
         # 0.0 equals -0.0 and NaN equals nothing, so numbers go by their spelling.
         key = (op, dtype, operands, indices, repr(detail) if isinstance(detail, float) else detail)
         if key not in self._made:
-            axes = frozenset[Axis]().union(*(node.axes for node in operands), *(index.axes for index in indices))
+            axes = axes_of(indices).union(*(node.axes for node in operands))
             if isinstance(detail, Fold):
                 axes = axes | {detail.axis} if op == "scan" else axes - {detail.axis}
             elif op == "leaf" and operands[0].op == "loop":

@@ -63,6 +63,9 @@ def partition(graph: Graph, facts: Facts) -> Partition:
         result = _Partitioner(graph, context, cuts).run()
         if len(cuts) == known:
             return result
+        for eqn in graph.eqns:
+            if eqn.primitive == "slice" and eqn.inputs[0] in cuts:  # now the whole is stored, its parts need not be
+                cuts.pop(eqn.outputs[0], None)
 
 
 def _buffer(var: Var, name: str, misaligned: Size = sympy.S.Zero) -> Buffer:
@@ -137,24 +140,32 @@ class _Partitioner:
         return None
 
     def _kernel(self, var: Var, buffer: Buffer, stage: int, scatters: bool = False) -> Kernel:
+        made: list[tuple[Var, ...]] = []
         while True:
             finder = StoreFinder(self.context, partial(self._readable, stage, var), buffer)
             try:
-                return finder.scatter(self.context.producers[var]) if scatters else finder.store(var)
+                kernel = finder.scatter(self.context.producers[var]) if scatters else finder.store(var)
+                break
             except Cut as cut:
                 if var in cut.results or cut.results[0] in self.cuts or cut.results[0] not in self.stages:
                     raise UnsupportedError(f"this does not fit one kernel: {cut.reason}", cut.location) from None
                 self.cuts |= dict.fromkeys(cut.results, cut.reason + (f" ({cut.location})" if cut.location else ""))
+                made.append(cut.results)
+        for results in made[:-1]:  # a cut nearer to `var` may have taken an earlier one's place
+            if not any(self.buffers.get(each) in kernel.reads for each in results):
+                for each in results:
+                    del self.cuts[each]
+        return kernel
 
     def _view(self, var: Var) -> View | None:
         """`var` as a window on an input, or on the result of a call or a scatter."""
         base = var
         while self._primitive(base) in VIEWS and (operands := operands_of(self.context.producers[base])):
             base = operands[0]
-        if self._primitive(base) not in ("input", "call", "scatter") or (base is var and base in self.cuts):
+        if self._primitive(base) not in ("input", "call", "scatter"):
             return None
         if base is var:
-            return View.whole(self._stored(var))
+            return None if var in self.cuts else View.whole(self._stored(var))
         return window(var, Puller(self.context, lambda each: self._stored(base) if each is base else None))
 
     def _operand(self, var: Var, call: Eqn) -> View:

@@ -23,6 +23,7 @@ from tracekern.graph import Atom, Combine, Eqn, Graph, Literal, Shape, Var
 VIEWS = ("broadcast", "reshape", "slice")
 MOST_RECOMPUTATIONS = 16
 MOST_CARRIES = 256
+MOST_INDEX_PARTS = 64
 
 # A rule yields the operands that it wants and is sent their nodes, so a long chain needs no deep stack.
 Rule: TypeAlias = Generator[tuple[Atom, Point], Node, Node]
@@ -122,6 +123,9 @@ class Puller:
             buffer = self._buffer_of(cast(Var, eqn.inputs[0]))
             assert buffer is not None, "only what lies in memory can be reinterpreted"
             return self._load(buffer, atom, point, index.real_strides(buffer.strides))
+        # Each reshape that splits an index can double the size of its expression.
+        if eqn.primitive == "reshape" and sum(1 for at in point for _ in at.parts()) > MOST_INDEX_PARTS:
+            raise Cut(eqn.outputs, "it is read through too many reshapes", eqn.location)
         if eqn.primitive in VIEWS:
             return (yield eqn.inputs[0], self._viewed(eqn, point))
         if eqn.primitive == "iota":
@@ -225,14 +229,11 @@ class Puller:
     def _cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if node.dtype == dtype else self.make("cast", dtype, [node])
 
-    def _free_axis(self, var: Var, dim: int, point: Point) -> Axis:
-        return self.context.axes.along(var, dim, frozenset[Axis]().union(*(each.axes for each in point)))
-
     def _reduce(self, eqn: Eqn, result: Var, point: Point) -> Rule:
         dim, operand = eqn.params["dim"], next(atom for atom in eqn.inputs if isinstance(atom, Var))
         if self.facts.equal(operand.shape[dim], 1):
             return (yield eqn.inputs[eqn.outputs.index(result)], (*point[:dim], Index(), *point[dim:]))
-        axis = self._free_axis(operand, dim, point)
+        axis = self.context.axes.along(operand, dim, index.axes_of(point))
         leaf = yield from self._fold("reduce", eqn, result, (*point[:dim], Index.of(axis), *point[dim:]), axis)
         return self._cast(leaf, result.dtype)
 
@@ -241,9 +242,9 @@ class Puller:
         size, wanted = result.shape[dim], point[dim]
         if self.facts.equal(size, 1):
             return (yield eqn.inputs[eqn.outputs.index(result)], point)
-        others = replaced(point, dim, Index())
-        if self._may_pick and wanted.axes <= frozenset[Axis]().union(*(each.axes for each in others)):
-            axis = self._free_axis(result, dim, point)
+        others = index.axes_of(replaced(point, dim, Index()))
+        if self._may_pick and wanted.axes <= others:
+            axis = self.context.axes.along(result, dim, others)
             at = Index.of(axis)
             leaf = yield from self._fold(
                 "scan", eqn, result, replaced(point, dim, at), axis, reverse=reverse, exclusive=exclusive
@@ -256,7 +257,7 @@ class Puller:
         # A scan fuses if some axis reads it in order from its start: level with it, or one behind.
         rank = wanted.mirrored(size) if reverse else wanted
         for axis in rank.terms:
-            if not isinstance(axis, Axis) or any(axis in each.axes for each in others):
+            if not isinstance(axis, Axis) or axis in others:
                 continue
             for backwards, order in ((False, Index.of(axis)), (True, Index.of(axis).mirrored(axis.size))):
                 lag = order - rank
@@ -264,9 +265,8 @@ class Puller:
                     if not lag.terms and self.facts.equal(lag.offset, behind):
                         source = replaced(point, dim, order.mirrored(size) if reverse else order)
                         how = {"reverse": backwards, "exclusive": exclusive or behind == 1}
-                        return self._cast(
-                            (yield from self._fold("scan", eqn, result, source, axis, **how)), result.dtype
-                        )
+                        leaf = yield from self._fold("scan", eqn, result, source, axis, **how)
+                        return self._cast(leaf, result.dtype)
         raise Cut(eqn.outputs, "a scan is read out of order", eqn.location)
 
 

@@ -45,18 +45,19 @@ class StoreFinder:
     def store(self, var: Var) -> Kernel:
         if self._facts.equal(product(var.shape), 0):
             return Kernel(())
-        if self._buffer_of(var) is None and (eqn := self._context.producers[var]).primitive == "as_complex":
+        eqn = self._context.producers.get(var)
+        if eqn and eqn.primitive == "as_complex" and self._buffer_of(var) is None:
             var, self._strides = operands_of(eqn)[0], index.real_strides(self._strides)
-        return self._first(partial(self._unrolled, space) for space in self._spaces(var))
+        return self._first(eqn, (partial(self._unrolled, space) for space in self._spaces(var)))
 
     def scatter(self, eqn: Eqn) -> Kernel:
         updates = operands_of(eqn)[-1]
         if self._facts.equal(product(updates.shape), 0):
             return Kernel(())
         point = self._context.axes.point(updates)
-        return self._first(partial(self._scatter, eqn, point, may_pick) for may_pick in (False, True))
+        return self._first(eqn, (partial(self._scatter, eqn, point, may_pick) for may_pick in (False, True)))
 
-    def _first(self, attempts: Iterable[Callable[[], Kernel]]) -> Kernel:
+    def _first(self, root: Eqn | None, attempts: Iterable[Callable[[], Kernel]]) -> Kernel:
         cuts = []
         for attempt in attempts:
             try:
@@ -64,10 +65,11 @@ class StoreFinder:
             except Cut as cut:
                 cuts.append(cut)
                 continue
-            if (found := obstacle(kernel, self._facts)) is None:
+            found = obstacle(kernel, self._facts)
+            # A fold of a broadcast repeats itself even in a kernel of its own.
+            if found is None or (eqn := self._context.origins[found[0]]) is root:
                 return kernel
             self._folded += kernel.fold_axes
-            eqn = self._context.origins[found[0]]
             cuts.append(Cut(eqn.outputs, found[1], eqn.location))
         raise cuts[0]
 
@@ -75,6 +77,10 @@ class StoreFinder:
         own = self._context.axes.point(var)
         for space in itertools.islice(self._anchored(var, tiled_only=True), MOST_ANCHORS):
             yield from (space, replace(space, may_pick=True))
+        for space in itertools.islice(self._anchored(var), 1):
+            # A value flattened for a matmul keeps its axes, and so can share a kernel with what it is made from.
+            if space.path[0][1].primitive == "reshape" and len(space.path) == 1 and len(space.point) > len(own):
+                yield space
         yield Space(var, own)
         yield from itertools.islice(self._anchored(var), MOST_ANCHORS)
         yield from self._merged(var, own)
@@ -106,7 +112,7 @@ class StoreFinder:
         """Spaces in which one reduced axis runs over several dims, as in `x - x.mean((1, 2), keepdim=True)`."""
         for axis in dict.fromkeys(self._folded):
             for first, end in itertools.combinations(range(len(var.shape) + 1), 2):
-                is_free = not any(axis in each.axes for each in (*own[:first], *own[end:]))
+                is_free = axis not in index.axes_of((*own[:first], *own[end:]))
                 if end - first > 1 and is_free and self._facts.equal(product(var.shape[first:end]), axis.size):
                     merged = index.unflatten(Index.of(axis), var.shape[first:end], self._facts)
                     yield Space(var, (*own[:first], *merged, *own[end:]))

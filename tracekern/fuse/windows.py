@@ -9,7 +9,7 @@ import sympy
 from tracekern.facts import Facts
 from tracekern.fuse.index import Axis, Index
 from tracekern.fuse.kernel import Buffer
-from tracekern.fuse.pull import Puller
+from tracekern.fuse.pull import Cut, Puller
 from tracekern.graph import Shape, Size, Var
 
 
@@ -34,7 +34,10 @@ def window(var: Var, puller: Puller) -> View | None:
     facts = puller.facts
     axes = [Axis(size, dim) for dim, size in enumerate(var.shape)]
     point = tuple(Index() if facts.equal(axis.size, 1) else Index.of(axis) for axis in axes)
-    load = puller.pull(var, point)
+    try:
+        load = puller.pull(var, point)
+    except Cut:
+        return None
     if load.op != "load":
         return None
     offset = load.indices[0]
