@@ -138,6 +138,16 @@ def test_a_long_chain_of_reshapes(kernel_backend, device):
     assert_exact(tk.jit(lambda x: (shuffled(x), shuffled(x).sort()[0]), backend=kernel_backend), x)
 
 
+def test_an_offset_that_a_constant_size_does_not_divide(kernel_backend, device):
+    def fn(x):
+        doubled, tripled = x.repeat_interleave(2, 0), torch.stack([x, -x, x + 1], 1).flatten(0, 1)
+        return doubled[-1:], doubled.flip(0), tripled[len(x) + 1 :], tripled[-2]
+
+    jitted = tk.jit(fn, backend=kernel_backend)
+    for rows in (3, 4):
+        assert_exact(jitted, integers(device, rows, 3))
+
+
 def test_a_reduction_of_a_large_broadcast(kernel_backend, device):
     assert_exact(tk.jit(lambda x: x.expand(500, -1, -1).sum(-1), backend=kernel_backend), integers(device, 3, 4))
 

@@ -153,6 +153,11 @@ def inside(point: Point, shape: Shape, facts: Facts) -> tuple[Index, ...]:
     return undecided([each for index, size in zip(point, shape) for each in (index, index.mirrored(size))], facts)
 
 
+def is_whole(ratio: Size) -> bool:
+    """For all sizes. `sympy.denom` would miss the half in `n - 1/2`, which is what `(2*n - 1) / 2` becomes."""
+    return ratio.as_numer_denom()[1] == 1
+
+
 def divide(index: Index, divisor: Size, facts: Facts) -> tuple[Index, Index]:
     """The quotient and the remainder, without a division where the terms already fall on either side."""
     quotient, rest = Index(), Index()
@@ -161,7 +166,7 @@ def divide(index: Index, divisor: Size, facts: Facts) -> tuple[Index, Index]:
         (Index(offset=1), index.offset),
     ]:
         ratio = sympy.S.One if facts.equal(step, divisor) else step / divisor
-        if sympy.denom(ratio) == 1:
+        if is_whole(ratio):
             quotient += part * ratio
         else:
             rest += part * step

@@ -7,14 +7,14 @@ import sympy
 import torch
 
 from tracekern.facts import Facts
-from tracekern.fuse.index import Index
+from tracekern.fuse.index import Index, is_whole
 from tracekern.fuse.kernel import Kernel, Node, Nodes
 from tracekern.graph import Size
 from tracekern.torch_internals import FloorDiv
 
 
 def _half(size: Size) -> Size:
-    return size / 2 if sympy.denom(size / 2) == 1 else FloorDiv(size, sympy.Integer(2), evaluate=False)
+    return size / 2 if is_whole(size / 2) else FloorDiv(size, sympy.Integer(2), evaluate=False)
 
 
 def _pairs(kernel: Kernel, facts: Facts) -> dict[Node, tuple[Node, Node]]:
