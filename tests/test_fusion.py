@@ -68,7 +68,7 @@ ONE_KERNEL = {
     "log_softmax_columns": (lambda x: x.log_softmax(1), [ACTIVATIONS]),
     "layer_norm": (lambda x, w, b: F.layer_norm(x, (4096,), w, b), [ACTIVATIONS, (4096,), (4096,)]),
     "layer_norm_two_dims": (lambda x: F.layer_norm(x, (512, 4096)), [ACTIVATIONS]),
-    "rms_norm": (lambda x, w: x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * w, [ACTIVATIONS, (4096,)]),
+    "rms_norm": (lambda x, w: F.rms_norm(x, w.shape, w), [ACTIVATIONS, (4096,)]),
     "nerf": (nerf, [(65536, 192), (65536, 192, 3)]),
     "nerf_with_cat": (nerf_with_cat, [(65536, 192), (65536, 192, 3)]),
     "many_folds": (many_folds, [CUBE]),

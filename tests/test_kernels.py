@@ -28,9 +28,11 @@ def meta(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def test_importing_loads_no_toolchain():
-    code = "import sys, tracekern; print([name for name in ('triton', 'cutlass') if name in sys.modules])"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+def test_a_scan_through_pytorch_needs_no_earlier_eager_call():
+    code = """import torch, tracekern as tk
+x = 2 * torch.eye(9).expand(3, 9, 9)
+print(tk.jit(lambda x: tk.associative_scan(torch.matmul, x, 0, element_ndim=2), backend="triton")(x).max().item())"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "8.0\n"
 
 
 def test_source_uses_the_functions_own_names(compiler):

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tracekern as tk
 from tracekern.graph.ops import DTYPES, HALVES
+from tracekern.tiles import rules  # noqa: F401  (registered before the tables are watched)
 from tracekern.translate import translate
 from tracekern.translate.decompositions import DECOMPOSITIONS
 from tracekern.translate.rules import RULES
@@ -82,6 +83,7 @@ EXPLICIT = {
     "shift_operators": lambda x: (x.long() << 2, x.long() >> 1),
     "view_copies": lambda x: (aten.select_copy(x, 0, 1), aten.slice_copy(x, 1, 1, 3), aten.split_copy(x, 2)),
     "unsafe_views": lambda x: (aten._unsafe_view(x, [4, 3]), aten.unsafe_split_with_sizes(x, [1, 2])),
+    "tile_map": lambda x: tk.tile_map(lambda rows: x.t()[rows, :].cumsum(0), 4, block=2),
     "safe_softmax": lambda x: aten._safe_softmax(x.float().masked_fill(x[:, :1] > 0, -math.inf), 1),
 }
 

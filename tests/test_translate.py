@@ -41,13 +41,13 @@ def test_a_graph_prints_like_a_jaxpr():
         return (x * scale).cumsum(1)[:, 1:]
 
     assert str(tk.make_graph(scaled)(torch.ones(3, 5), 0.5)) == (
-        "{ scaled a:f32[n0,n1] p0:float . let\n"
-        "    b:f32[n0,n1] = mul a p0\n"
-        "    c:f32[n0,n1] = scan[dim=1 combine={ add d:f32[] e:f32[] . let\n"
-        "        f:f32[] = add d e\n"
-        "      in (f) }] b\n"
-        "    g:f32[n0,n1-1] = slice[dim=1 start=1 step=1] c\n"
-        "  in (g) }"
+        "{ scaled x:f32[n0,n1] p0:float . let\n"
+        "    a:f32[n0,n1] = mul x p0\n"
+        "    b:f32[n0,n1] = scan[dim=1 combine={ add c:f32[] d:f32[] . let\n"
+        "        e:f32[] = add c d\n"
+        "      in (e) }] a\n"
+        "    f:f32[n0,n1-1] = slice[dim=1 start=1 step=1] b\n"
+        "  in (f) }"
     )
 
 

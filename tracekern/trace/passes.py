@@ -80,6 +80,11 @@ def stop_gradients(module: fx.GraphModule) -> None:
                 node.replace_input_with(source, detached)
 
 
+def mutates(module: fx.GraphModule) -> bool:
+    schemas = (getattr(node.target, "_schema", None) for node in module.graph.nodes)
+    return any(schema.is_mutable for schema in schemas if schema)
+
+
 def devices_used(module: fx.GraphModule) -> list[torch.device]:
     """The devices of the tensors in use. The first is the one to compute on."""
     devices: dict[torch.device, Any] = {}

@@ -39,8 +39,10 @@ class Trace:
 
     @cached_property
     def graph(self) -> Graph:
+        # These import this package. The first two register how our own ops run in PyTorch, and how tiles translate.
+        from tracekern.ref import eager  # noqa: F401
         from tracekern.tiles import rules  # noqa: F401
-        from tracekern.translate import scans, translate  # noqa: F401  (the rule for folds imports this package)
+        from tracekern.translate import translate
 
         with disable_current_modes(), disable_autocast(), torch.inference_mode(False), torch.no_grad():
             return translate(self.module, name=self.name)

@@ -151,7 +151,7 @@ class _Tracer:
         passes.stop_gradients(module)
         devices = passes.devices_used(module) or [x.device for x in self.layouts] or [torch.device("cpu")]
         device = devices[0]
-        if self.recorder.mutates or len(devices) > 1:
+        if passes.mutates(module) or len(devices) > 1:
             module = passes.functionalize(module, symbols.mode, device)
             module.graph.eliminate_dead_code()
         passes.outline_combines(module)
@@ -204,7 +204,6 @@ class _Recorder(ReadOnlyInputs):
         super().__init__(inputs)
         self.forward_mode = forward_mode
         self.grad_enabled = torch.is_grad_enabled()
-        self.mutates = False
         self.hidden_gradient: str | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -212,7 +211,6 @@ class _Recorder(ReadOnlyInputs):
         if op.namespace == "prim":
             return result
         location, mutable = user_location(), op._schema.is_mutable
-        self.mutates |= mutable
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         no_grad = self.grad_enabled and not torch.is_grad_enabled() and any(x.requires_grad for x in operands)
         in_custom_function = not (

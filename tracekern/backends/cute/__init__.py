@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import tvm_ffi  # noqa: F401  # launches need it, so its absence should show as "not installed"
-from cutlass import Int32, cute
+from cutlass import AddressSpace, Int32, cute
 from cutlass.cute.runtime import make_fake_stream, make_ptr
 
 from tracekern.backends.cute.emit import CuteWriter
@@ -28,7 +28,7 @@ class CuteBackend(KernelBackend):
 
     def _compile(self, launch: Launch, capability: int, *options: str) -> Any:
         module = load_module(launch.source)
-        pointers = [make_ptr(dtype, 0, cute.AddressSpace.gmem) for dtype in module.POINTEES]
+        pointers = [make_ptr(dtype, 0, AddressSpace.gmem) for dtype in module.POINTEES]
         arguments = (Int32(0), make_fake_stream(), *pointers, *(dtype(0) for dtype in module.SCALARS))
         options += (module.OPTIONS, f"--gpu-arch sm_{capability}")
         return cute.compile(module.launch, *arguments, options=" ".join(options))
