@@ -169,7 +169,10 @@ def samples(name, dtype, device, count, max_size=math.inf):
     """Up to `count` samples, the same on every run. The edge values and one with several elements come first."""
     entry, refused = ENTRIES[name], REFUSED.get(name, lambda sample: False)
     torch.manual_seed(0)
-    found = [Sample(entry, sample) for sample in entry.sample_inputs(device, dtype) if not refused(sample)]
+    inputs = [sample for sample in entry.sample_inputs(device, dtype) if not refused(sample)]
+    for sample in inputs if getattr(entry, "is_factory_function", False) else ():
+        sample.kwargs.setdefault("device", device)
+    found = [Sample(entry, sample) for sample in inputs]
     found = [sample for sample in found if sample.size <= max_size]
     random.Random(f"{name}{dtype}").shuffle(found)
     first = next((sample for sample in found if sample.size > 1), None)

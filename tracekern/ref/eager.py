@@ -68,6 +68,11 @@ def _copy(destination: torch.Tensor, source: torch.Tensor, non_blocking: bool = 
     return source.to(destination.dtype).expand_as(destination).clone()
 
 
+def _fused_rms_norm(x: torch.Tensor, normalized_shape: Sequence[int], *others: Any) -> Any:
+    """The trace holds garbage for symbolic sizes, as the op declares them plain ints. Only their count is right."""
+    return _aten._fused_rms_norm(x, x.shape[-len(normalized_shape) :], *others)
+
+
 # A GPU backend also comes here, for a fold that cannot be unrolled into scalars.
 LIBRARY.impl("fold", _fold, "CompositeExplicitAutograd")
 LIBRARY.impl("tiles", _tiles, "CompositeExplicitAutograd")
@@ -82,6 +87,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     _aten.sym_size.int: torch.Tensor.size,  # which has no rule for vmap
     _aten.slice_scatter.default: _slice_scatter,  # whose rule for vmap does not clamp the bounds
     _aten.copy.default: _copy,  # which has no derivative
+    _aten._fused_rms_norm.default: _fused_rms_norm,
     # A real tensor's strides may differ from those that tracing saw, and only views depend on them.
     _aten.view.default: torch.reshape,
     _aten._unsafe_view.default: torch.reshape,
