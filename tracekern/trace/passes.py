@@ -16,7 +16,8 @@ fx.node.has_side_effect(_aten._linalg_check_errors.default)  # torch 2.11 would 
 
 def record(function: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) -> fx.GraphModule:
     """The module of `function(inputs)`, with a placeholder for each input."""
-    module = make_fx(lambda inputs: function(inputs))(list(inputs))
+    # Without a table of its own, torch 2.14 records `detach` as an alias, through which gradients would flow.
+    module = make_fx(lambda inputs: function(inputs), decomposition_table={})(list(inputs))
     module.graph.set_codegen(fx.graph.CodeGen())
     return module
 
