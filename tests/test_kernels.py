@@ -200,3 +200,14 @@ def test_very_narrow_rows(reverse, kernel_backend, device):
     fast = tk.jit(fn, schedule=tk.Schedule("looped", tile=128, warps=1, vector=1))
     assert any(dim.rounds > 1 < dim.run for dim in fast.lower(a, b).kernels[0].plan.dims.values())
     assert torch.equal(fast(a, b, backend=kernel_backend), fast(a, b, backend="eager"))
+
+
+def test_a_backend_that_is_not_installed_says_what_to_install():
+    code = """import sys, torch, tracekern as tk
+sys.modules["cutlass"] = None
+try:
+    tk.jit(lambda x: x + 1, backend="cute").lower(torch.ones(3))
+except tk.BackendError as error:
+    print(error)"""
+    message = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert re.search(r"(?s)'cute' backend is not installed.*`cute` extra.*at <string>:4", message)

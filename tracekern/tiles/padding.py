@@ -41,7 +41,7 @@ def emit_loop(
     step: Callable[[Value, Sequence[Value]], Sequence[Value]],
 ) -> list[Value]:
     """A loop whose body is `step(its number, [*carries, *others])`, which gets values of a builder of its own."""
-    inner, operands = Builder(builder.device), [x.stored() for x in (*carries, *others)]
+    inner, operands = Builder(), [x.stored() for x in (*carries, *others)]
     inner.location = builder.location
     number, inputs = inner.variable(torch.int64), [inner.variable(x.dtype, x.shape) for x in operands]
     outputs: Any = tuple(x.expand(carry.shape).stored().atom for x, carry in zip(step(number, inputs), carries))

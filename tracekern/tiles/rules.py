@@ -25,7 +25,7 @@ class _BodyBuilder(Builder):
     """A body has to stay inside one kernel, so it multiplies matrices itself and calls nothing."""
 
     def __init__(self, outer: Builder, is_loop: bool) -> None:
-        super().__init__(outer.device)
+        super().__init__()
         self.location, self.rules, self.is_loop = outer.location, MATRIX_RULES, is_loop
 
     def check_allowed(self, primitive: str, what: str) -> None:

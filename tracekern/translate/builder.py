@@ -26,8 +26,7 @@ _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "ne":
 class Builder:
     """With `scalar`, it builds a combine, and refuses whatever is not pointwise."""
 
-    def __init__(self, device: torch.device | None = None, *, scalar: bool = False) -> None:
-        self.device = device
+    def __init__(self, *, scalar: bool = False) -> None:
         self.scalar = scalar
         self.eqns: list[Eqn] = []
         self.location: str | None = None  # the user's line, for the equations and errors that follow
@@ -178,7 +177,7 @@ class Builder:
 
     def combine(self, function: CombineFunction, dtypes: Sequence[torch.dtype], **properties: Any) -> Combine:
         """The closed form of `function(left, right)`. `properties` are Combine's name, commutative and identity."""
-        inner = Builder(self.device, scalar=True)
+        inner = Builder(scalar=True)
         inner.location = self.location
         left, right = ([inner.variable(dtype) for dtype in dtypes] for _ in range(2))
         outputs = tuple(inner.value(x, dtype).atom for x, dtype in zip(function(left, right), dtypes, strict=True))

@@ -29,7 +29,7 @@ def translate(module: fx.GraphModule, name: str = "fn") -> Graph:
     placeholders = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     results = [node.meta["val"] for node in pytree.tree_leaves(module.graph.output_node().args)]
     tensors: list[Any] = tensors_in(placeholders)
-    builder = Builder(next((x.device for x in (*tensors, *results)), None))
+    builder = Builder()
     builder.input_storages = [x.untyped_storage() for x in tensors]
     names = (node.meta.get("name") for node in module.graph.find_nodes(op="placeholder"))
     inputs = [

@@ -27,7 +27,7 @@ class _CombineBuilder(Builder):
     """Closes a combine: each value from outside becomes one more leaf, which is the same all along the axis."""
 
     def __init__(self, outer: Builder) -> None:
-        super().__init__(outer.device, scalar=True)
+        super().__init__(scalar=True)
         self.outer, self.location = outer, outer.location
         self.captured: dict[Any, tuple[Value, Value]] = {}  # the value outside, and its right operand inside
 

@@ -36,7 +36,7 @@ class ElementCombine:
     def __init__(
         self, outer: Builder, module: fx.GraphModule, leaves: Sequence[Numeric], rank: int, captured: Any, numbers: Any
     ) -> None:
-        inner = Builder(outer.device)
+        inner = Builder()
         self.outer, inner.location, inner.rules = outer, outer.location, MATRIX_RULES
 
         def stand_in(x: Numeric, rank: int, what: str) -> Numeric:
