@@ -9,7 +9,7 @@ import torch
 from tracekern import backends
 from tracekern.context import LOCK
 from tracekern.errors import ArgumentError, BackendError, UnsupportedError
-from tracekern.schedule.options import Schedule
+from tracekern.schedule.planning import Planning
 from tracekern.trace import Trace
 from tracekern.trace.signature import Ambient, Reading, Signature, check_tensor, has_tangent, make_signature
 from tracekern.trace.symbols import describe
@@ -109,7 +109,7 @@ class Cache:
                 serves(trace)
             return Traced(call, entry, key, ints, trace)
 
-    def miss(self, fn: Any, args: Any, kwargs: Any, options: Hashable, name: str | None, schedule: Schedule) -> Any:
+    def miss(self, fn: Any, args: Any, kwargs: Any, options: Hashable, name: str | None, planning: Planning) -> Any:
         """Makes the call, and leaves a runner for the next one like it."""
 
         def backend_for(trace: Trace) -> backends.Backend:
@@ -124,7 +124,7 @@ class Cache:
             for tensor in call.tensors:
                 check_tensor(tensor)
             _check_gradients(traced, backend)
-            run = _with_results(traced, backend.bind(*traced.backend_arguments(), schedule))
+            run = _with_results(traced, backend.bind(*traced.backend_arguments(), planning))
             if traced.trace.pinned:
                 _store(entry.pinned, key, tuple({*entry.pinned.get(key, ()), *traced.trace.pinned}), MAX_RUNNERS)
             _store(entry.runs, entry.full_key(key, call.floats), run, MAX_RUNNERS)

@@ -13,6 +13,7 @@ from tracekern.errors import ArgumentError, BackendError
 from tracekern.graph import Graph
 from tracekern.ref import oracle
 from tracekern.schedule.options import Schedule
+from tracekern.schedule.planning import Planning
 
 _active = ACTIVE.get
 
@@ -34,15 +35,15 @@ class Jitted:
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, fn: Callable[..., Any], backend: str | None, schedule: Schedule | None) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], backend: str | None, schedule: Schedule | None, autotune: bool = False
+    ) -> None:
         if backend is not None:
             backends.check_name(backend)
-        if not isinstance(schedule, Schedule | None):
-            raise ArgumentError(f"schedule must be a tracekern.Schedule, not a {type(schedule).__name__}")
         self._cache = _cache_for(fn)
         functools.update_wrapper(self, fn, updated=())
-        self.backend, self.schedule = backend, schedule or Schedule()
-        self._schedule_key = repr(self.schedule)  # a string keeps its hash
+        self.backend, self.planning = backend, Planning(schedule, autotune)
+        self._planning_key = repr(self.planning)  # a string keeps its hash
 
     def __call__(self, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
         fn = self.__wrapped__
@@ -54,14 +55,14 @@ class Jitted:
             backends.check_name(backend)
         if backend == "ref":
             return oracle.run(fn, args, kwargs)
-        options = (backend, self._schedule_key)
+        options = (backend, self._planning_key)
         for entry in self._cache.entries:
             if reading := entry.signature.read(fn, args, kwargs, options):
                 key, tensors, floats = reading
                 if run := entry.runs.get(key) or entry.runs.get(entry.full_key(key, floats)):
                     return run(tensors, floats)
                 break
-        return self._cache.miss(fn, args, kwargs, options, backend, self.schedule)
+        return self._cache.miss(fn, args, kwargs, options, backend, self.planning)
 
     def lower(self, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
         """The kernels that a GPU backend would run for these arguments, which may be CPU or meta tensors."""
@@ -70,13 +71,13 @@ class Jitted:
         if lower is None:
             raise BackendError(f"the {name!r} backend runs PyTorch's ops and has no kernels to lower: name a GPU one")
         traced = self._cache.traced(self.__wrapped__, args, kwargs)
-        return lower(*traced.backend_arguments(), self.schedule)
+        return lower(*traced.backend_arguments(), self.planning)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Jitted, (self.__wrapped__, self.backend, self.schedule)
+        return Jitted, (self.__wrapped__, self.backend, self.planning.schedule, self.planning.autotune)
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r}, backend={self.backend!r})"
@@ -90,18 +91,23 @@ class _Method(functools.partial[Any]):
 
 
 @overload
-def jit(fn: Callable[..., Any], *, backend: str | None = None, schedule: Schedule | None = None) -> Jitted: ...
+def jit(
+    fn: Callable[..., Any], *, backend: str | None = None, schedule: Schedule | None = None, autotune: bool = False
+) -> Jitted: ...
 @overload
-def jit(*, backend: str | None = None, schedule: Schedule | None = None) -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(fn: Any = None, *, backend: str | None = None, schedule: Schedule | None = None) -> Any:
+def jit(
+    *, backend: str | None = None, schedule: Schedule | None = None, autotune: bool = False
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(fn: Any = None, *, backend: str | None = None, schedule: Schedule | None = None, autotune: bool = False) -> Any:
     """Compiles a pure function of tensors. Without `fn`, returns a decorator.
 
     backend:  "triton", "cute", "eager" or "ref". By default CUDA tensors get "triton", and others "eager".
     schedule: overrides for the plans of its kernels.
+    autotune: time other plans on the first call, and keep the fastest.
     """
     if fn is None:
-        return functools.partial(Jitted, backend=backend, schedule=schedule)
-    return Jitted(fn, backend, schedule)
+        return functools.partial(Jitted, backend=backend, schedule=schedule, autotune=autotune)
+    return Jitted(fn, backend, schedule, autotune)
 
 
 def make_graph(fn: Callable[..., Any]) -> Callable[..., Graph]:

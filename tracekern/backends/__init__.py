@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from tracekern.errors import BackendError
-from tracekern.schedule.options import Schedule
+from tracekern.schedule.planning import Planning
 
 if TYPE_CHECKING:
     from tracekern.trace import Trace
@@ -30,7 +30,7 @@ class Backend(Protocol):
         """The reason that this backend cannot run on `device`, if there is one."""
 
     def bind(
-        self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], schedule: Schedule
+        self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], planning: Planning
     ) -> Runner:
         """A runner for inputs with the sizes, strides, device and address modulo 16 that `tensors` have."""
 

@@ -27,6 +27,7 @@ from tracekern.program import Launch, Lowered, build
 from tracekern.runner import make_runner
 from tracekern.schedule.options import Schedule
 from tracekern.schedule.plan import VECTOR_BYTES, Limits
+from tracekern.schedule.planning import Planning
 
 if TYPE_CHECKING:
     from tracekern.trace import Trace
@@ -63,10 +64,10 @@ class KernelBackend(ABC):
     def load(self, launch: Launch, device: torch.device) -> Launcher: ...
 
     def lower(
-        self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], schedule: Schedule
+        self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], planning: Planning
     ) -> Lowered:
         values, device = _values(sizes, tensors), trace.device
-        limits = self.limits
+        limits, schedule = self.limits, planning.schedule or Schedule()
         if device.type == "cuda" and torch.cuda.is_available():
             limits = replace(limits, multiprocessors=torch.cuda.get_device_properties(device).multi_processor_count)
         programs = self._programs.setdefault(trace.graph, [])
@@ -80,9 +81,9 @@ class KernelBackend(ABC):
         return lowered
 
     def bind(
-        self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], schedule: Schedule
+        self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], planning: Planning
     ) -> Runner:
-        return make_runner(self.lower(trace, sizes, tensors, schedule), _values(sizes, tensors), trace.device)
+        return make_runner(self.lower(trace, sizes, tensors, planning), _values(sizes, tensors), trace.device)
 
     def launcher(self, launch: Launch, device: torch.device) -> Launcher:
         if (launch.source, device) not in self._launchers:

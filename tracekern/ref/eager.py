@@ -18,7 +18,7 @@ from tracekern.ref import log_depth
 from tracekern.ref.cumulative import ACCUMULATING, repeatable
 from tracekern.ref.scatters import LAST_WRITE_WINS
 from tracekern.ref.segments import segment_ends
-from tracekern.schedule.options import Schedule
+from tracekern.schedule.planning import Planning
 from tracekern.tiles.eager import run_tiles
 from tracekern.tiles.primitives import TAKE, TILES
 from tracekern.trace import Trace
@@ -146,7 +146,7 @@ class Eager:
         return None
 
     def bind(
-        self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], schedule: Schedule
+        self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], planning: Planning
     ) -> Runner:
         program, kind = _program(trace.module), trace.device.type
         # The trace already holds autocast's casts. Its state is the same on every call of this runner.
