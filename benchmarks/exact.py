@@ -1,10 +1,12 @@
 """The workloads' answers in float64, computed without tracekern, and how far a result is from them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 Result = Tensor | Sequence[Tensor]
 
@@ -13,17 +15,45 @@ def leaves(result: Result) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
+def _delayed(x: Tensor) -> Tensor:
+    return torch.cat([torch.zeros_like(x[:1]), x[:-1]])
+
+
+class _Recurrence(torch.autograd.Function):
+    """Along dim 0, by doubling the span that each position covers. Its gradient is the same recurrence, backwards."""
+
+    @staticmethod
+    def forward(context: Any, decay: Tensor, x: Tensor) -> Tensor:
+        a, b, span = decay.clone(), x.clone(), 1
+        while span < len(a):
+            b[span:] += a[span:] * b[:-span]
+            a[span:] = a[span:] * a[:-span]
+            span *= 2
+        context.save_for_backward(decay, b)
+        return b
+
+    @staticmethod
+    def backward(context: Any, cotangent: Tensor) -> tuple[Tensor, Tensor]:
+        decay, states = context.saved_tensors
+        total = _Recurrence.apply(_delayed(decay.flip(0)).conj(), cotangent.flip(0)).flip(0)
+        return total * _delayed(states).conj(), total
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float64))
+
+
 def recurrence(a: Tensor, b: Tensor, dim: int, reverse: bool = False) -> Tensor:
-    """`h = a * h + b`, by doubling the span that each position covers."""
+    """`h = a * h + b`."""
     if reverse:
         return recurrence(a.flip(dim), b.flip(dim), dim).flip(dim)
-    a, b = (x.to(torch.promote_types(x.dtype, torch.float64), copy=True).movedim(dim, 0) for x in (a, b))
-    span = 1
-    while span < len(a):
-        b[span:] += a[span:] * b[:-span]
-        a[span:] = a[span:] * a[:-span]
-        span *= 2
-    return b.movedim(0, dim)
+    return _Recurrence.apply(*(widen(x).movedim(dim, 0) for x in (a, b))).movedim(0, dim)
+
+
+def with_gradients(fn: Callable[..., Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """`fn`'s result for all the tensors but the last, then their gradients with that one as the cotangent."""
+    result = fn(*tensors[:-1])
+    return result.detach(), *torch.autograd.grad(result, tensors[:-1], tensors[-1])
 
 
 def matrix_recurrence(A: Tensor, b: Tensor) -> Tensor:
@@ -71,10 +101,12 @@ def mingru(z: Tensor, h: Tensor) -> Tensor:
 
 def selective_scan(u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
     step = dt.double().exp().log1p()
-    y = torch.zeros_like(step)
-    for state in range(A.shape[1]):  # one at a time, to bound the memory
-        y += recurrence((step * A[:, state, None]).exp(), step * u * B[:, state, None], 2) * C[:, state, None]
-    return y
+
+    def share(state: int) -> Tensor:
+        return recurrence((step * A[:, state, None]).exp(), step * u * B[:, state, None], 2) * C[:, state, None]
+
+    # One state at a time, backwards too, to bound the memory.
+    return sum(checkpoint(share, state, use_reentrant=False) for state in range(A.shape[1]))
 
 
 def _kind(x: Tensor) -> tuple[bool, bool]:

@@ -62,6 +62,11 @@ def segment_sum(x: Array, ids: Array) -> Array:
     return jax.ops.segment_sum(x, ids, segment_count(len(x)), indices_are_sorted=True)
 
 
+def with_gradients(fn: Callable[..., Array], *arrays: Array) -> tuple[Array, ...]:
+    result, pull_back = jax.vjp(fn, *arrays[:-1])
+    return result, *pull_back(arrays[-1])
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("cumsum_1d", "cumsum_tall"), partial(jnp.cumsum, axis=0)),
     **dict.fromkeys(
@@ -84,4 +89,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "softmax": softmax,
     "softmax_long": softmax,
     "argmax_rows": partial(jnp.argmax, axis=1),
+}
+FUNCTIONS |= {
+    name: partial(with_gradients, FUNCTIONS[name.removesuffix("_grad")])
+    for name, workload in WORKLOADS.items()
+    if workload.gradients
 }

@@ -1,138 +1,121 @@
 """Runs one workload on our backends and on their peers, which together are the contestants."""
 
-import multiprocessing
-import os
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch._higher_order_ops import associative_scan
 
 import tracekern as tk
 from benchmarks import exact, timing
-from benchmarks.workloads import WORKLOADS, Inputs
-
-PEERS = ("torch", "torch.compile", "jax")
-_CACHED_ON_DISK = ("torch.compile", "jax", "triton")
-_SETTLING_SECONDS = 0.3  # just after memory goes back to the driver, kernels measure about 15% slower
+from benchmarks.results import PEERS, TUNED, Measurement, failed
+from benchmarks.workloads import Inputs, Workload
 
 
-@dataclass(frozen=True)
-class Measurement:
-    microseconds: float | None = None
-    error: float | None = None  # as a share of the bound
-    repeats: bool | None = None  # bit for bit
-    first_call_seconds: float | None = None
-    failure: str | None = None
+class Recipe(Protocol):
+    """A hashable description of a workload, which can go to another process. Its `str` names its row."""
+
+    def workload(self) -> Workload: ...
 
 
-@dataclass(frozen=True)
-class Row:
-    name: str
-    floor_bytes: int | None
-    measurements: dict[str, Measurement]
-
-
-def _torch_scan(combine: Callable[..., Any], xs: Inputs, dim: int, reverse: bool = False) -> Any:
+def torch_scan(combine: Callable[..., Any], xs: Inputs, dim: int, reverse: bool = False) -> Any:
     return associative_scan(combine, xs, dim, reverse, "pointwise" if xs[0].is_cuda else "generic")
 
 
 @cache
-def function(name: str, contestant: str) -> Callable[..., Any]:
-    workload = WORKLOADS[name]
+def function(recipe: Recipe, contestant: str) -> Callable[..., Any]:
+    workload = recipe.workload()
     if contestant == "torch":
-        return workload.in_torch or workload.fn
+        fn = workload.in_torch or workload.fn
+        return partial(fn, scan=torch_scan) if workload.custom_scan else fn
     if contestant == "torch.compile":
-        fn = partial(function(name, "torch"), scan=_torch_scan) if workload.custom_scan else function(name, "torch")
-        torch.compiler.reset()  # workloads share code objects, whose recompilations torch limits
-        return torch.compile(fn, dynamic=False, fullgraph=True)
+        torch.compiler.config.recompile_limit = 256  # workloads share code objects
+        return torch.compile(function(recipe, "torch"), dynamic=False, fullgraph=True)
     if contestant == "jax":
         from benchmarks.jax_workloads import FUNCTIONS, jax
 
-        return jax.jit(FUNCTIONS[name])
-    return tk.jit(workload.fn, backend=contestant)
+        return jax.jit(FUNCTIONS[str(recipe)])
+    return tk.jit(workload.fn, backend=contestant.removesuffix(TUNED), autotune=contestant.endswith(TUNED))
 
 
-def _bind(name: str, contestant: str, inputs: Inputs) -> tuple[timing.Call, Callable[[], float]]:
-    """A call that returns torch tensors, and a timer of the bare call."""
-    fn = function(name, contestant)
-    if contestant == "jax":  # it has its own stream, which torch's events do not see
-        import jax
+@dataclass(frozen=True)
+class Bound:
+    """A contestant with its inputs."""
 
-        timing.wait_for_torch()
-        call = partial(fn, *map(jax.dlpack.from_dlpack, inputs))
-        wait = jax.block_until_ready
-        return lambda: jax.tree.map(torch.from_dlpack, wait(call())), partial(timing.wall_time, call, wait)
-    call = partial(fn, *inputs)
-    if WORKLOADS[name].host_bound:
-        return call, partial(timing.wall_time, call)
-    return call, partial(timing.torch_time, call, inputs[0].device)
+    run: timing.Call  # returns torch tensors
+    microseconds: Callable[[], float]
+    peak_bytes: Callable[[], int | None]
 
 
-def measure(name: str, contestant: str, inputs: Inputs, answer: exact.Result) -> tuple[Measurement, int | None]:
-    """Checks and times one contestant. Also returns the bytes that it had to move."""
-    workload = WORKLOADS[name]
-    try:
-        run, timer = _bind(name, contestant, inputs)
+def _bind_jax(fn: Any, inputs: Inputs) -> Bound:
+    """JAX has its own stream and allocator, which torch's events and statistics do not see."""
+    import jax
+
+    timing.wait_for_torch()
+    arrays = [jax.dlpack.from_dlpack(x.detach()) for x in inputs]
+    call, wait = partial(fn, *arrays), jax.block_until_ready
+    timer = partial(timing.wall_time, call, wait)
+    return Bound(lambda: jax.tree.map(torch.from_dlpack, wait(call())), timer, lambda: None)
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    contestants: tuple[str, ...]
+    device: str = "cuda"
+    scale: float = 1.0
+    batches: int = 7
+
+    @property
+    def keeps_memory(self) -> bool:
+        """JAX's fast allocator gives nothing back, so only one process may use it."""
+        return "jax" in self.contestants
+
+    def compile(self) -> float:
+        """Makes the first calls, and returns their seconds. `measure` meets any failure again, and reports it."""
         start = time.perf_counter()
-        result = run()
-        timing.wait_for_torch()
-        seconds = time.perf_counter() - start
-        error = exact.error(result, answer, workload.tolerance)
-        repeats = exact.same_bits(result, run())
-        failure = None
+        for contestant in self.contestants:
+            with suppress(Exception):
+                if contestant != "torch":
+                    self._bind(contestant, self.recipe.workload().make_inputs(self.device, self.scale)).run()
+        with suppress(RuntimeError):
+            torch.cuda.empty_cache()
+        return time.perf_counter() - start
+
+    def measure(self) -> dict[str, Measurement]:
+        workload, measurements = self.recipe.workload(), {}
+        try:
+            inputs = workload.make_inputs(self.device, self.scale)
+            error_of = workload.checker(inputs)
+        except Exception as exception:
+            return dict.fromkeys(self.contestants, failed(exception))
+        for contestant in self.contestants:
+            try:
+                measurements[contestant] = self._measure(contestant, inputs, error_of)
+            except Exception as exception:
+                measurements[contestant] = failed(exception)
+        return measurements
+
+    def _bind(self, contestant: str, inputs: Inputs) -> Bound:
+        fn, workload = function(self.recipe, contestant), self.recipe.workload()
+        if contestant == "jax":
+            return _bind_jax(fn, inputs)
+        call = partial(exact.with_gradients, fn, *inputs) if workload.gradients else partial(fn, *inputs)
+        timer = partial(timing.torch_time, call, "cpu" if workload.host_bound else self.device, self.batches)
+        return Bound(call, timer, partial(timing.peak_bytes, call, self.device))
+
+    def _measure(self, contestant: str, inputs: Inputs, error_of: Callable[[exact.Result], float]) -> Measurement:
+        workload, bound = self.recipe.workload(), self._bind(contestant, inputs)
+        result = bound.run()
+        error, repeats, failure = error_of(result), exact.same_bits(result, bound.run()), None
         if error > 1:
             failure = f"wrong: the error is {error:.3g} times its bound"
         elif not repeats and contestant not in PEERS:
             failure = "wrong: a second call gave other bits"
-        return Measurement(timer(), error, repeats, seconds, failure), workload.floor_bytes(inputs, result)
-    except Exception as exception:
-        reason = " ".join(str(exception).split())[:400]
-        return Measurement(failure=f"{type(exception).__name__}: {reason}"), None
-
-
-def contestants_for(name: str, contestants: Sequence[str]) -> list[str]:
-    return [each for each in contestants if each not in PEERS or each in WORKLOADS[name].peers]
-
-
-def measure_row(name: str, contestants: Sequence[str], device: str = "cuda", scale: float = 1.0) -> Row:
-    workload = WORKLOADS[name]
-    inputs = workload.make_inputs(device, scale)
-    answer = workload.answer(*inputs)
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()  # JAX cannot use what torch keeps
-        time.sleep(_SETTLING_SECONDS)
-    results = {each: measure(name, each, inputs, answer) for each in contestants_for(name, contestants)}
-    floor_bytes = min((size for _, size in results.values() if size), default=None)
-    return Row(name, None if workload.host_bound else floor_bytes, {each: m for each, (m, _) in results.items()})
-
-
-def _start_worker() -> None:
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # gives memory back at once
-    torch.set_num_threads(1)
-
-
-def _call_once(name: str, contestant: str, device: str, scale: float) -> None:
-    with suppress(Exception):  # the measurement meets the same failure, and reports it
-        _bind(name, contestant, WORKLOADS[name].make_inputs(device, scale))[0]()
-    torch.cuda.empty_cache()
-
-
-def precompile(names: Sequence[str], contestants: Sequence[str], device: str, scale: float, workers: int) -> None:
-    """Fills the compilers' disk caches from worker processes, while this one compiles whatever has no such cache."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, _start_worker) as pool:
-        for name in sorted(names, key=lambda name: len(WORKLOADS[name].peers)):  # custom scans compile the slowest
-            for contestant in contestants_for(name, contestants):
-                if contestant in _CACHED_ON_DISK:
-                    pool.submit(_call_once, name, contestant, device, scale)
-        for name in names:
-            for contestant in contestants_for(name, contestants):
-                if contestant not in _CACHED_ON_DISK:
-                    _call_once(name, contestant, device, scale)
+        floor_bytes = None if workload.host_bound else workload.floor_bytes(inputs, result)
+        del result
+        return Measurement(bound.microseconds(), error, repeats, floor_bytes, bound.peak_bytes(), failure=failure)

@@ -1,4 +1,4 @@
-"""Times warm back-to-back calls, in microseconds per call."""
+"""Times warm back-to-back calls, in microseconds per call, and measures their memory."""
 
 import statistics
 import time
@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 Call = Callable[[], Any]
-_BATCH_SECONDS = 0.005
-_SLOW_SECONDS = 0.02
+BATCH_SECONDS = 0.005
+_SLOW_SECONDS = 0.02  # a call this long is timed by the host's clock, and only twice
+_SETTLING_SECONDS = 0.3
 
 
 def wait_for_torch(_: object = None) -> None:
@@ -18,7 +19,13 @@ def wait_for_torch(_: object = None) -> None:
         torch.cuda.synchronize()
 
 
-def _batch_seconds(call: Call, calls: int, wait: Callable[[Any], Any]) -> float:
+def settle() -> None:
+    """Kernels measure about 15% slower just after memory goes back to the driver."""
+    if torch.cuda.is_available():
+        time.sleep(_SETTLING_SECONDS)
+
+
+def seconds_of(call: Call, calls: int = 1, wait: Callable[[Any], Any] = wait_for_torch) -> float:
     start = time.perf_counter()
     for _ in range(calls - 1):
         call()
@@ -26,16 +33,16 @@ def _batch_seconds(call: Call, calls: int, wait: Callable[[Any], Any]) -> float:
     return time.perf_counter() - start
 
 
-def _batching(call: Call, wait: Callable[[Any], Any], batch_seconds: float) -> tuple[int, int]:
-    """How many batches to time, and how many calls each has."""
+def _estimate(call: Call, wait: Callable[[Any], Any]) -> float:
     wait_for_torch()
-    seconds = min(_batch_seconds(call, 1, wait) for _ in range(2))
-    return (3 if seconds > _SLOW_SECONDS else 7), max(1, round(batch_seconds / seconds))
+    return min(seconds_of(call, 1, wait) for _ in range(2))
 
 
-def device_time(call: Call) -> float:
+def device_time(call: Call, batches: int = 7) -> float:
     """The median over batches, by CUDA events on the current stream."""
-    batches, calls = _batching(call, wait_for_torch, _BATCH_SECONDS)
+    if (seconds := _estimate(call, wait_for_torch)) > _SLOW_SECONDS:
+        return seconds * 1e6
+    calls = max(1, round(BATCH_SECONDS / seconds))
     events = [torch.cuda.Event(enable_timing=True) for _ in range(batches + 1)]
     for event in events:  # the batch before the first event fills the queue
         for _ in range(calls):
@@ -45,14 +52,26 @@ def device_time(call: Call) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) * 1e3 / calls
 
 
-def wall_time(call: Call, wait: Callable[[Any], Any] = wait_for_torch) -> float:
+def wall_time(call: Call, wait: Callable[[Any], Any] = wait_for_torch, batches: int = 7) -> float:
     """The median over batches, by the host's clock. They are long, so that `wait(result)` at the end adds little."""
-    batches, calls = _batching(call, wait, 4 * _BATCH_SECONDS)
-    return statistics.median(_batch_seconds(call, calls, wait) for _ in range(batches)) * 1e6 / calls
+    if (seconds := _estimate(call, wait)) > _SLOW_SECONDS:
+        return seconds * 1e6
+    calls = max(1, round(4 * BATCH_SECONDS / seconds))
+    return statistics.median(seconds_of(call, calls, wait) for _ in range(batches)) * 1e6 / calls
 
 
-def torch_time(call: Call, device: torch.device | str) -> float:
-    return device_time(call) if torch.device(device).type == "cuda" else wall_time(call)
+def torch_time(call: Call, device: torch.device | str, batches: int = 7) -> float:
+    return device_time(call, batches) if torch.device(device).type == "cuda" else wall_time(call, batches=batches)
+
+
+def peak_bytes(call: Call, device: torch.device | str) -> int | None:
+    """The most that torch held during a call, beyond what it held before. Results count. None on a CPU."""
+    if torch.device(device).type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before
 
 
 def copy_rate(device: torch.device | str = "cuda", scale: float = 1.0) -> float:

@@ -29,10 +29,11 @@ class Workload:
     host_bound: bool = False  # what counts is the host's time per call
     in_torch: Callable[..., Any] | None = None  # what torch and torch.compile run, where `fn` is not for them
     jax_only: bool = False  # torch's fused scan cannot express it
+    gradients: bool = False  # the last input is a cotangent, and the other inputs' gradients are results too
 
     @property
     def peers(self) -> tuple[str, ...]:
-        if self.jax_only:
+        if self.jax_only or self.gradients:  # torch.compile takes minutes over a scan's backward
             return ("jax",)
         return ("torch.compile", "jax") if self.custom_scan else ("torch", "torch.compile", "jax")
 
@@ -44,10 +45,13 @@ class Workload:
         with torch.device(device):
             return self.draw(*shape)
 
-    @staticmethod
-    def floor_bytes(inputs: Inputs, result: exact.Result) -> int:
-        """The least traffic: each input read once, and each output written once."""
-        return sum(x.nbytes for x in (*inputs, *exact.leaves(result)))
+    def checker(self, inputs: Inputs) -> Callable[[exact.Result], float]:
+        """What gives a result's error, as a share of its bound."""
+        return partial(exact.error, answer=self.answer(*inputs), tolerance=self.tolerance)
+
+    def floor_bytes(self, inputs: Inputs, result: exact.Result) -> int:
+        """The least traffic: each input read once, and once more by a backward pass, and each output written once."""
+        return sum(x.nbytes for x in (*inputs, *(inputs[:-1] if self.gradients else ()), *exact.leaves(result)))
 
 
 def affine(left: Inputs, right: Inputs) -> Inputs:
@@ -158,6 +162,19 @@ def _torch_op(fn: Callable[[Tensor], Any], shape: tuple[int, ...], dtype: torch.
     return Workload(fn, shape, partial(_normal, dtype=dtype), lambda x: fn(x.double()))
 
 
+def _with_gradients(forward: Workload) -> Workload:
+    """For a workload whose result is shaped like its first input."""
+
+    def draw(*shape: int) -> Inputs:
+        inputs = forward.draw(*shape)
+        return *(x.requires_grad_() for x in inputs), torch.randn_like(inputs[0])
+
+    def answer(*inputs: Tensor) -> Inputs:
+        return exact.with_gradients(forward.answer, *map(exact.widen, inputs))
+
+    return replace(forward, draw=draw, answer=answer, gradients=True)
+
+
 _custom = partial(Workload, custom_scan=True)
 
 WORKLOADS: dict[str, Workload] = {
@@ -205,4 +222,37 @@ WORKLOADS: dict[str, Workload] = {
         matmul_tiles, (2048,) * 3, _matmul_inputs, lambda *inputs: addmm(*map(Tensor.double, inputs)), in_torch=addmm
     ),
     "small_call": _cumsum((4, 256), 1, host_bound=True),
+}
+WORKLOADS |= {f"{name}_grad": _with_gradients(WORKLOADS[name]) for name in ("ema_rows", "mingru", "selective_scan")}
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def workload(self) -> Workload:
+        return WORKLOADS[self.name]
+
+
+# The rows of the headline's geometric mean.
+HEADLINE = (
+    *(name for name in WORKLOADS if name.startswith("cumsum_") or name.endswith("_grad")),
+    *("cummax_index", "logcumsumexp", "ema_rows", "ema_1d", "mingru", "returns_reverse", "biquad"),
+    *("selective_scan", "segment_sum"),
+)
+
+# Microseconds of hand-written kernels that this command does not run, from an earlier run on this device.
+SPECIALISTS_DEVICE = "NVIDIA H100 80GB HBM3"
+SPECIALISTS = {
+    "ema_rows": (201, "accelerated-scan"),
+    "ema_1d": (828, "CUB"),
+    "mingru": (869, "FLA"),
+    "selective_scan": (562, "mamba-ssm"),
+    "segment_sum": (166, "Helion"),
+    "ema_rows_grad": (554, "accelerated-scan"),
+    "mingru_grad": (2179, "FLA"),
+    "selective_scan_grad": (2996, "mamba-ssm"),
 }

@@ -1,0 +1,82 @@
+"""The workloads' results as Markdown tables."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+from benchmarks.results import PEERS, Results, Row
+from benchmarks.workloads import HEADLINE, SPECIALISTS, SPECIALISTS_DEVICE
+
+_FAILURES = {"wrong": "wrong", "TimeoutError": "too slow", "OutOfMemoryError": "out of memory"}
+
+
+def table(head: Sequence[str], lines: Iterable[Sequence[str]], text_columns: int = 1) -> str:
+    """Columns after the first `text_columns` hold numbers."""
+    rule = "|" + "---|" * text_columns + "--:|" * (len(head) - text_columns)
+    first, *rest = (f"| {' | '.join(cells)} |" for cells in (head, *lines))
+    return "\n".join([first, rule, *rest])
+
+
+def shown(value: float | None, form: str) -> str:
+    return "" if value is None else form.format(value)
+
+
+def microseconds(time: float | None) -> str:
+    return shown(time, "{:.1f}" if time and time < 100 else "{:.0f}")
+
+
+def cell(row: Row, contestant: str, rate: float) -> str:
+    measurement = row.measurements.get(contestant)
+    if measurement is None:
+        return ""
+    if measurement.failure:
+        return _FAILURES.get(measurement.failure.partition(":")[0], "failed")
+    text = microseconds(measurement.microseconds)
+    ratios = (shown(row.share(contestant, rate), "{:.0%}"), shown(row.speedup(contestant), "{:.2f}x"))
+    return text if contestant in PEERS or not any(ratios) else f"{text} ({', '.join(filter(None, ratios))})"
+
+
+def _specialists(results: Results) -> dict[str, tuple[float, str]]:
+    """Their figures hold only for the device and the sizes that they were measured on."""
+    return SPECIALISTS if results.machine["device"] == SPECIALISTS_DEVICE and results.scale == 1 else {}
+
+
+def times(results: Results) -> str:
+    rate, contestants, specialists = results.copy_bytes_per_microsecond, results.contestants, _specialists(results)
+
+    def line(row: Row) -> list[str]:
+        cells = [row.name, microseconds(row.floor_bytes and row.floor_bytes / rate)]
+        cells += [cell(row, each, rate) for each in contestants]
+        return cells + ["{} {}".format(*specialists.get(row.name, ("", ""))).strip()] * bool(specialists)
+
+    head = ["workload", "floor", *contestants, *["specialist (earlier run)"] * bool(specialists)]
+    return table(head, map(line, results.rows))
+
+
+def means(results: Results) -> str:
+    def line(title: str, rows: Sequence[Row], specialists: dict[str, tuple[float, str]]) -> list[str]:
+        cells = [title]
+        for backend in results.backends:
+            ratios = [ratio for row in rows if (ratio := row.speedup(backend, *specialists.get(row.name, ())[:1]))]
+            cells.append(f"{statistics.geometric_mean(ratios):.2f}x ({len(ratios)} rows)" if ratios else "")
+        return cells
+
+    headline = [row for row in results.rows if row.name in HEADLINE]
+    lines = [line("headline, over the peers of this run", headline, {})]
+    if results.peers and (specialists := _specialists(results)):
+        lines.append(line("headline, also over the specialists' earlier figures", headline, specialists))
+    lines.append(
+        line("every row with a floor, over the peers of this run", [r for r in results.rows if r.floor_bytes], {})
+    )
+    return table(["geometric mean of the speed-up", *results.backends], lines)
+
+
+def costs(results: Results) -> str:
+    def text(row: Row, backend: str) -> str:
+        measurement = row.measurements.get(backend)
+        if measurement is None:
+            return ""
+        megabytes = shown(measurement.peak_bytes and measurement.peak_bytes / 1e6, "{:.0f} MB")
+        return ", ".join(filter(None, [megabytes, shown(measurement.compile_seconds, "{:.1f} s")]))
+
+    lines = ([row.name, *(text(row, each) for each in results.backends)] for row in results.rows)
+    return table(["peak memory with results, first call in a busy worker", *results.backends], lines)
