@@ -1,18 +1,39 @@
 """Fixtures that run a test on each backend, on the GPU where there is one."""
 
+import faulthandler
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 import tracekern as tk
 from tracekern import backends
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 GPU_BACKENDS = ("triton", "cute")
+TESTS = Path(__file__).parent
+LARGE_TESTS_AT_ONCE = 4
+HUNG_SECONDS = 100 if DEVICE.type == "cuda" else 900
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-architectures", action="store_true", help="compile every case for every architecture")
+
+
+def in_new_process(function, *args, under=(), **environment):
+    """Calls a test module's function, for what would spoil this process or needs a fresh one."""
+    code = f"from {function.__module__} import {function.__name__}; {function.__name__}(*{args!r})"
+    path = os.pathsep.join([str(TESTS), str(TESTS.parent), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **environment}
+    command = [*under, sys.executable, "-u", "-c", code]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=HUNG_SECONDS)
 
 
 def require(backend, device=None):
@@ -51,3 +72,20 @@ def gpu_backend(request):
     if DEVICE.type != "cuda":
         pytest.skip("needs a CUDA device")
     return require(request.param, DEVICE)
+
+
+@pytest.fixture
+def watchdog():
+    """A hung kernel never returns to Python, so only ending the process stops it."""
+    faulthandler.dump_traceback_later(HUNG_SECONDS, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.fixture
+def room(tmp_path_factory):
+    """Room for 10 GB on a GPU that the workers share."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    with FileLock(tmp_path_factory.getbasetemp().parent / f"room{worker % LARGE_TESTS_AT_ONCE}.lock"):
+        yield
+        torch.cuda.empty_cache()

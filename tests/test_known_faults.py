@@ -1,9 +1,9 @@
-"""Faults that scan tools are known for. Each test has the right answer written out, and runs on every backend."""
+"""Faults that scan tools are known for. Each test has the right answer written out, and runs on every backend.
+
+Those of large tensors, segments, tiles and complex numbers are with the other tests of these.
+"""
 
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -188,43 +188,3 @@ def test_long_cumsum_repeats_bit_for_bit(gpu_backend):
     first, *others = (fn(x) for _ in range(10))
     assert_close(first.double(), x.double().cumsum(0), rtol=0, atol=0.01)
     assert all(torch.equal(first.view(torch.int32), other.view(torch.int32)) for other in others)
-
-
-@pytest.mark.parametrize("dim", [0, 1])
-def test_more_than_2_to_the_31_elements(gpu_backend, dim):
-    x = torch.randint(-128, 128, (2**15 + 16, 2**16 + 16), dtype=torch.int8, device=DEVICE)
-    y = tk.jit(lambda x: tk.associative_scan(torch.add, x, dim), backend=gpu_backend)(x)
-    right = [
-        torch.equal(got, part.cumsum(dim, dtype=torch.int8))
-        for got, part in zip(y.chunk(8, 1 - dim), x.chunk(8, 1 - dim))
-    ]
-    del x, y
-    torch.cuda.empty_cache()  # other test processes share the GPU
-    assert all(right)
-
-
-BAD_GATHER = """
-import torch, tracekern as tk
-gather = tk.jit(lambda x, index: x.gather(0, index).cumsum(0), backend={backend!r})
-x = torch.ones(8, device="cuda")
-print("good", gather(x, torch.tensor([0, 7, 1], device="cuda")).sum().item(), flush=True)
-print("bad", gather(x, torch.tensor([0, {index}, 1], device="cuda")).sum().item())
-"""
-
-
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="on CUDA a bad index trips an assertion instead")
-@pytest.mark.parametrize("index", [8, -1, 2**32])
-def test_bad_index_raises(run, index):
-    with pytest.raises(IndexError):
-        run(lambda x, index: x.gather(0, index).cumsum(0), normal(8), tensor([0, index, 1]))
-
-
-@pytest.mark.parametrize("index", [8, -1, 2**32])
-def test_bad_index_trips_a_device_assertion(gpu_backend, index):
-    script = BAD_GATHER.format(backend=gpu_backend, index=index)  # the assertion ruins its process's CUDA context
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=300
-    )
-    assert "good 6.0" in done.stdout, done.stderr
-    assert done.returncode != 0
-    assert "device-side assert" in done.stderr
