@@ -13,7 +13,7 @@
 | `step`     |                |                    | `Repeat`; counts a loop's iterations |
 | `carry`    | its step       | its point          | which of the loop's carries |
 | `loop`     | step, carries, first values, next values | | |
-| `leaf`     | a fold or loop |                    | which of its results |
+| `leaf`     | a fold or loop |                    | which of its results; a scan's second half is the state before each position |
 | `store`    | value, mask    | offset, conditions | the buffer; `add_at` and `max_at` update it atomically |
 
 and the pointwise ops of the graph, with `fast_exp2` and `fast_div`. Masks are optional. An offset counts elements of
@@ -52,7 +52,6 @@ class Fold:
     axis: Axis
     combine: Combine
     reverse: bool = False
-    exclusive: bool = False
 
 
 @dataclass(frozen=True)
@@ -167,6 +166,9 @@ class Kernel:
     @cached_property
     def accesses(self) -> list[Node]:
         return [node for node in self.nodes if node.op == "load" or node.is_store]
+
+    def used_results(self, fold: Node) -> list[int]:
+        return [node.detail for node in self.nodes if node.op == "leaf" and node.operands[0] is fold]
 
     @property
     def has_loops(self) -> bool:

@@ -216,15 +216,17 @@ class Puller:
             target.append(at)
         return tuple(target), checks
 
-    def _fold(self, op: str, eqn: Eqn, result: Var, point: Point, axis: Axis, **how: bool) -> Rule:
+    def _fold(
+        self, op: str, eqn: Eqn, result: Var, point: Point, axis: Axis, reverse: bool = False, exclusive: bool = False
+    ) -> Rule:
         combine = eqn.params["combine"]
         combine = self.context.combines.setdefault(combine, combines.widened(combine))
         leaves = yield from self._all(eqn.inputs, point)
         leaves = [self._cast(leaf, combines.wide_dtype(leaf.dtype)) for leaf in leaves]
-        fold = self.make(op, leaves[0].dtype, leaves, detail=Fold(axis, combine, **how))
+        fold = self.make(op, leaves[0].dtype, leaves, detail=Fold(axis, combine, reverse))
         self.context.origins[fold] = eqn
         which = eqn.outputs.index(result)
-        return self.make("leaf", leaves[which].dtype, [fold], detail=which)
+        return self.make("leaf", leaves[which].dtype, [fold], detail=which + len(leaves) * exclusive)
 
     def _cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if node.dtype == dtype else self.make("cast", dtype, [node])
@@ -246,9 +248,7 @@ class Puller:
         if self._may_pick and wanted.axes <= others:
             axis = self.context.axes.along(result, dim, others)
             at = Index.of(axis)
-            leaf = yield from self._fold(
-                "scan", eqn, result, replaced(point, dim, at), axis, reverse=reverse, exclusive=exclusive
-            )
+            leaf = yield from self._fold("scan", eqn, result, replaced(point, dim, at), axis, reverse, exclusive)
             flag = self._cast(self._holds(at - wanted, wanted - at), torch.int32)
             pick = self.make("reduce", leaf.dtype, [leaf, flag], detail=Fold(axis, combines.picking(leaf.dtype)))
             self.context.origins[pick] = eqn
@@ -264,8 +264,8 @@ class Puller:
                 for behind in (0,) if exclusive else (0, 1):
                     if not lag.terms and self.facts.equal(lag.offset, behind):
                         source = replaced(point, dim, order.mirrored(size) if reverse else order)
-                        how = {"reverse": backwards, "exclusive": exclusive or behind == 1}
-                        leaf = yield from self._fold("scan", eqn, result, source, axis, **how)
+                        is_before = exclusive or behind == 1
+                        leaf = yield from self._fold("scan", eqn, result, source, axis, backwards, is_before)
                         return self._cast(leaf, result.dtype)
         raise Cut(eqn.outputs, "a scan is read out of order", eqn.location)
 

@@ -163,6 +163,10 @@ class Builder:
     def all(self, conditions: Iterable[Value]) -> Value:
         return reduce(lambda left, right: self.op("and", left, right), conditions, self.constant(True, torch.bool))
 
+    def negated(self, condition: Value) -> Value:
+        is_known = condition.constant is not None
+        return self.constant(not condition.constant, torch.bool) if is_known else self.op("not", condition)
+
     def broadcast(self, value: Value, dims: Iterable[Dim]) -> Value:
         dims = joined((*value.dims, *dims))
         return value if dims == value.dims else self.emit("broadcast", (value,), Value(value.dtype, dims))

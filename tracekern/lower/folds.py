@@ -13,6 +13,7 @@ from tracekern.fuse.kernel import Kernel, Node
 from tracekern.graph import Combine
 from tracekern.lower.builder import Builder, joined, named, without
 from tracekern.lower.program import Let, Value
+from tracekern.lower.tree import Tree, top_of
 from tracekern.schedule.plan import Dim
 
 # A program defines one function for each combine, so a derived one has to be the same object each time.
@@ -29,7 +30,7 @@ class Prefix:
 
 
 def carried_leaves(kernel: Kernel, fold: Node) -> list[int]:
-    used = (node.detail for node in kernel.nodes if node.op == "leaf" and node.operands[0] is fold)
+    used = (result % len(fold.operands) for result in kernel.used_results(fold))
     return combines.carried_leaves(fold.detail.combine, used)
 
 
@@ -56,7 +57,7 @@ def reduce(b: Builder, combine: Combine, leaves: Sequence[Value], dim: Dim, pres
 
 @dataclass(frozen=True)
 class Leaves:
-    """A fold's operands over one tile."""
+    """A fold's operands over one tile. It scans them with the backend's own scan, which goes forwards."""
 
     builder: Builder
     fold: Node
@@ -65,10 +66,14 @@ class Leaves:
     dim: Dim
     present: Value
 
+    @property
+    def prefix_dims(self) -> tuple[Dim, ...]:
+        return without(self.dims, self.dim)
+
     def total(self) -> list[Value]:
         b, how = self.builder, self.fold.detail
         # Only the last tile has padding, and a forward scan never uses that tile's total.
-        present = b.constant(True, torch.bool) if self.fold.op == "scan" and not how.reverse else self.present
+        present = b.constant(True, torch.bool) if self.fold.op == "scan" else self.present
         return reduce(b, swapped(how.combine) if how.reverse else how.combine, self.values, self.dim, present)
 
     @cached_property
@@ -76,45 +81,60 @@ class Leaves:
         return self._scan(self.values)
 
     def _scan(self, leaves: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-        b, how, count = self.builder, self.fold.detail, len(leaves)
-        combine = how.combine
-        if how.reverse:
-            combine, leaves = _without_padding(b, combine, leaves, self.present)
+        b = self.builder
         operands = tuple(b.broadcast(leaf, self.dims) for leaf in leaves)
         scanned = [Value(leaf.dtype, self.dims, "scanned") for leaf in operands]
-        totals = [Value(leaf.dtype, without(self.dims, self.dim), "total") for leaf in operands]
-        attributes = {"combine": b.function(combine), "dim": self.dim, "reverse": how.reverse}
+        totals = [Value(leaf.dtype, self.prefix_dims, "total") for leaf in operands]
+        attributes = {"combine": b.function(self.fold.detail.combine), "dim": self.dim}
         b.body.append(Let("scan", operands, (*scanned, *totals), attributes))
-        return scanned[:count], totals[:count]
-
-    def _is_first(self) -> Value:
-        return self.builder.op("eq", self.builder.arange(self.dim), (self.dim.extent - 1) * self.fold.detail.reverse)
+        return scanned, totals
 
     def _after(self, prefix: Prefix, leaves: Sequence[Value], where: Value) -> list[Value]:
         b, before = self.builder, [prefix.leaves.get(n, leaf) for n, leaf in enumerate(leaves)]
         both = b.apply(self.fold.detail.combine, before, leaves)
         return b.select(where, [both[n] if n in prefix.leaves else leaf for n, leaf in enumerate(leaves)], leaves)
 
-    def _results(self, inclusive: list[Value], prefix: Prefix | None) -> list[Value]:
-        b, how = self.builder, self.fold.detail
-        if not how.exclusive:
-            return inclusive
-        shifted = [b.emit("shift", [x], Value(x.dtype, x.dims), dim=self.dim, reverse=how.reverse) for x in inclusive]
-        if prefix is None:
-            return shifted
-        return b.select(self._is_first(), [prefix.leaves.get(n, x) for n, x in enumerate(shifted)], shifted)
-
     def scan_ahead(self) -> list[Value]:
-        """Scans the tile on its own, which needs no prefix, and returns its total."""
+        """Does what needs no prefix, and returns the tile's total."""
         return self._local[1]
 
     def scan(self, prefix: Prefix | None = None) -> list[Value]:
         """The results, where the prefix is late: it joins every element of the tile's own scan."""
         scanned = self._local[0]
-        return self._results(self._after(prefix, scanned, prefix.exists) if prefix else scanned, prefix)
+        return self._after(prefix, scanned, prefix.exists) if prefix else scanned
 
-    def scan_from(self, prefix: Prefix) -> tuple[list[Value], list[Value]]:
+    def scan_from(self, prefix: Prefix) -> tuple[list[Value], Sequence[Value]]:
         """The results and the next prefix. A prefix known beforehand joins the first element alone."""
-        joins = named(self.builder.op("and", self._is_first(), prefix.exists), "joins")
-        scanned, totals = self._scan(self._after(prefix, self.values, joins))
-        return self._results(scanned, prefix), totals
+        b = self.builder
+        joins = named(b.op("and", b.op("eq", b.arange(self.dim), 0), prefix.exists), "joins")
+        return self._scan(self._after(prefix, self.values, joins))
+
+
+class TreeLeaves(Leaves):
+    """Scans as a tree, in either direction, and also gives the state before each position."""
+
+    @property
+    def prefix_dims(self) -> tuple[Dim, ...]:
+        return joined([top_of(self.dim), *without(self.dims, self.dim)])
+
+    @cached_property
+    def _tree(self) -> Tree:
+        b, how = self.builder, self.fold.detail
+        present = self.present if how.reverse else b.constant(True, torch.bool)
+        combine, leaves = _without_padding(b, how.combine, self.values, present)
+        return Tree(b, combine, leaves, self.dim, how.reverse)
+
+    def total(self) -> list[Value]:
+        return self._tree.total()[: len(self.values)]
+
+    scan_ahead = total
+
+    def scan(self, prefix: Prefix | None = None) -> list[Value]:
+        return self.scan_from(prefix or Prefix({}, self.builder.constant(False, torch.bool)))[0]
+
+    def scan_from(self, prefix: Prefix) -> tuple[list[Value], Sequence[Value]]:
+        b, count = self.builder, len(self.values)
+        # A leaf that no result depends on can be anything. One that says what is present has to be true.
+        before = [prefix.leaves.get(n, b.constant(1, total.dtype)) for n, total in enumerate(self._tree.totals)]
+        after, before, end = self._tree.scan(before, b.negated(prefix.exists))
+        return [*after[:count], *before[:count]], end[:count]

@@ -11,6 +11,7 @@ from tracekern.lower.builder import Builder, Loop, named
 from tracekern.lower.grid import Grid, tile_count, tiles_along
 from tracekern.lower.program import Pointer, Value
 from tracekern.lower.tile import Tile
+from tracekern.lower.tree import top_of, uniform
 from tracekern.schedule.passes import Pass, passes
 
 
@@ -102,17 +103,17 @@ class _Walker:
         return b.op("add", b.op("mul", slot, prod(dim.extent for dim in dims)), b.element_number(dims)), b.all([])
 
     def _carry_scan(self, loop: Loop, tile: Tile, scan: Node, has_prefix: Value, save: bool) -> None:
-        b, dims = self.b, tile.dims_of(scan.axes - {self.axis})
+        b, leaves = self.b, tile.leaves(scan)
         carries = {
-            leaf: loop.variable(b.constant(0, scan.operands[leaf].dtype), "carry", dims)
+            leaf: loop.variable(b.constant(0, scan.operands[leaf].dtype), "carry", leaves.prefix_dims)
             for leaf in folds.carried_leaves(self.kernel, scan)
         }
-        tile.results[scan], totals = tile.leaves(scan).scan_from(folds.Prefix(carries, has_prefix))
+        tile.results[scan], totals = leaves.scan_from(folds.Prefix(carries, has_prefix))
         for leaf, carry in carries.items():
             loop.update(carry, totals[leaf])
-            if save and scan in self.saved:
-                pointer = self.saved[scan][leaf]
-                b.effect("store", *self._saved_at(tile, scan), carry, pointer=pointer, vector=1, last=False)
+        if save and scan in self.saved:
+            for pointer, value in zip(self.saved[scan].values(), uniform(b, [*carries.values()], top_of(leaves.dim))):
+                b.effect("store", *self._saved_at(tile, scan), value, pointer=pointer, vector=1, last=False)
 
     def _restart_scan(self, tile: Tile, scan: Node, has_prefix: Value) -> None:
         at, mask = self._saved_at(tile, scan)

@@ -12,9 +12,12 @@ Besides the graph's pointwise ops, and `fma`, `fast_exp2` and `fast_div`, there 
 | `add_at`, `max_at` | as `store`        | as `store`            | the update is atomic |
 | `dot`          | x, y                  | dim                   | the sum of products over `dim`, in float32 |
 | `flip_vectors` | x                     | vector                | each vector of the last dim, reversed |
-| `scan`         | leaves                | combine, dim, reverse | the scanned leaves, then their totals |
+| `scan`         | leaves                | combine, dim          | the scanned leaves, then their totals |
 | `reduce`       | leaves                | combine, dim          | the totals, in operand order |
-| `shift`        | x                     | dim, reverse          | each position's predecessor; the first is undefined |
+| `unzip`        | x                     | dim                   | the even and the odd positions, over runs half as long |
+| `zip`          | even, odd             | dim                   | the inverse |
+| `exchange`     | values                | dim, distance         | those at `position ^ distance`; nearer ones are equal |
+| `uniform`      | values                | dim                   | the same without `dim`, along which they don't vary |
 | `publish`      | offset, word          | pointer               | a relaxed atomic store |
 | `wait`         | mask, offsets         | pointer               | the words, once each has its `READY` bit |
 | `check`        | condition             | message               | |
@@ -39,6 +42,7 @@ from tracekern.schedule.plan import Dim, Plan
 
 READY = 1 << 32
 EFFECTS = ("store", "add_at", "max_at", "publish", "check", "barrier")
+_LEAFWISE = ("exchange", "uniform")  # each result comes from one operand
 
 
 @dataclass(eq=False)
@@ -143,6 +147,11 @@ def prune(body: list[Statement], needed: set[Value]) -> list[Statement]:
         if isinstance(statement, Let):
             if statement.op not in EFFECTS and needed.isdisjoint(statement.results):
                 continue
+            if statement.op in _LEAFWISE:
+                operands, results = zip(
+                    *(pair for pair in zip(statement.operands, statement.results) if pair[1] in needed)
+                )
+                statement = Let(statement.op, operands, results, statement.attributes)
             needed.update(statement.operands)
         elif isinstance(statement, If):
             statement = If(statement.condition, prune(statement.body, needed))

@@ -199,7 +199,8 @@ class Tile:
         self.compute(fold.operands)
         values = [self.values[leaf] for leaf in fold.operands]
         axis = fold.detail.axis
-        return folds.Leaves(self.builder, fold, values, self.dims_of(fold.span), self.dims[axis], self.inside(axis))
+        kind = folds.TreeLeaves if fold in self.builder.plan.trees else folds.Leaves
+        return kind(self.builder, fold, values, self.dims_of(fold.span), self.dims[axis], self.inside(axis))
 
     def _fold(self, fold: Node) -> Sequence[Value]:
         if fold in self.builder.plan.products:

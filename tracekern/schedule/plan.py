@@ -64,6 +64,7 @@ class Plan:
     lead: int = 0
     least_polled: int = 1  # words in one poll of a board
     products: Mapping[Node, torch.dtype] = field(default_factory=dict)  # sums that matrix units do, and on what dtype
+    trees: frozenset[Node] = frozenset()  # scans that go as a tree, and not through the backend's own scan
 
     @property
     def threads(self) -> int:

@@ -8,7 +8,7 @@ from typing import Literal
 from tracekern.errors import UnsupportedError
 from tracekern.facts import Facts, next_power_of_two, product
 from tracekern.fuse.index import Axis
-from tracekern.fuse.kernel import Kernel
+from tracekern.fuse.kernel import Kernel, Node
 from tracekern.fuse.limits import longest
 from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
 from tracekern.schedule import shapes
@@ -235,4 +235,10 @@ class _Scheduler:
         vector = self.options.vector or vector or self._vector()
         vector = min(vector, next_power_of_two(elements // (warps * WARP)))
         dims = lay_out(self.order, extents, self.held, walked, warps, vector, self.limits.outer_dims_ascend)
-        return Plan(kind, dims, walked, prod(dim.warps for dim in dims.values()))
+        trees = frozenset(fold for fold in self.kernel.folds if fold.op == "scan" and self._needs_tree(fold))
+        return Plan(kind, dims, walked, prod(dim.warps for dim in dims.values()), trees=trees)
+
+    def _needs_tree(self, scan: Node) -> bool:
+        """The backends' own scans go forwards, and give only the state after each position."""
+        is_read_behind = max(self.kernel.used_results(scan)) >= len(scan.operands)
+        return scan.detail.reverse or is_read_behind

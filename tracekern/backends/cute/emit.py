@@ -1,4 +1,4 @@
-"""Spells a tile program in the CuTe DSL, on top of `ops`, `memory` and `folds`."""
+"""Spells a tile program in the CuTe DSL, on top of `ops`, `memory`, `folds` and `trees`."""
 
 from __future__ import annotations
 
@@ -35,6 +35,11 @@ def type_name(dtype: torch.dtype) -> str:
     return _TYPES.get(dtype) or str(dtype).removeprefix("torch.").capitalize()
 
 
+def _crosses_warps(let: Let) -> bool:
+    dim = let.attributes["dim"]
+    return dim.warps > 1 and let.attributes.get("distance", dim.extent) >= dim.lanes * dim.rounds
+
+
 class CuteWriter(Writer):
     """A value over no dims is a DSL scalar. Any other is a `Tile`: this thread's share of it."""
 
@@ -43,6 +48,7 @@ class CuteWriter(Writer):
         "ops",
         "memory",
         "folds",
+        "trees",
         "Dim",
         "launch",
         "kernel",
@@ -90,7 +96,8 @@ class CuteWriter(Writer):
         self.lines += ["", "", f"POINTEES = {as_tuple(pointees)}", f"SCALARS = {as_tuple(scalars)}"]
         self.line(f"OPTIONS = {options!r}")
         imports = [f"from cutlass import {', '.join(sorted(self._types))}, cute", ""]
-        imports += ["from tracekern.backends.cute import folds, memory, ops", "from tracekern.schedule.plan import Dim"]
+        imports.append("from tracekern.backends.cute import folds, memory, ops, trees")
+        imports.append("from tracekern.schedule.plan import Dim")
         return "\n".join([f"# {self.plan}", *imports, *self.lines, ""])
 
     def _shared_bytes(self) -> int:
@@ -101,8 +108,8 @@ class CuteWriter(Writer):
             columns = prod(each.run * each.rounds for each in let.operands[0].dims if each != dim)
             return columns * (self.plan.threads // dim.lanes) * sum(each.dtype.itemsize for each in let.operands)
 
-        exchanges = (let for let in lets(self.program.body) if let.op in ("scan", "reduce", "shift"))
-        return max((need(let) for let in exchanges if let.attributes["dim"].warps > 1), default=0)
+        exchanges = (let for let in lets(self.program.body) if let.op in ("scan", "reduce", "exchange"))
+        return max((need(let) for let in exchanges if _crosses_warps(let)), default=0)
 
     def constant(self, value: Value) -> str:
         return f"ops.constant({number(value)}, {self._type(value.dtype)})"
@@ -123,8 +130,8 @@ class CuteWriter(Writer):
                 return f"ops.broadcast({{0}}, {self._named(let.results[0].dims)})"
             case "flip_vectors":
                 return f"memory.flip_vectors({{0}}, {attributes['vector']})"
-            case "shift":
-                return f"folds.shift({{0}}, {self._dims[attributes['dim']]}{self._options(let)})"
+            case "zip":
+                return f"trees.interleave({{0}}, {{1}}, {self._dims[attributes['dim']]})"
             case "load" | "store":
                 arguments = [self.text(attributes["pointer"].value), "{0}"]
                 arguments += ["{2}"] * (let.op == "store") + ["mask={1}"] * (not let.operands[1].constant)
@@ -143,13 +150,19 @@ class CuteWriter(Writer):
 
     def _options(self, let: Let) -> str:
         commutes = let.op == "reduce" and let.attributes["combine"].commutative
-        options = ", reverse=True" * let.attributes.get("reverse", False) + ", commutes=True" * commutes
-        return options + f", threads={self.plan.threads}" * (let.attributes["dim"].warps > 1)
+        return ", commutes=True" * commutes + f", threads={self.plan.threads}" * _crosses_warps(let)
 
     def statement(self, let: Let) -> None:
         operands = self.texts(let.operands)
         if let.op == "wait":
             text = f"memory.wait({self.text(let.attributes['pointer'].value)}, {as_tuple(operands[1:])}, {operands[0]})"
+        elif let.op == "unzip":
+            text = f"trees.deinterleave({operands[0]}, {self._dims[let.attributes['dim']]})"
+        elif let.op == "uniform":
+            text = f"trees.uniform({as_tuple(operands)}, {self._dims[let.attributes['dim']]})"
+        elif let.op == "exchange":
+            where = f"{self._dims[let.attributes['dim']]}, {let.attributes['distance']}"
+            text = f"trees.exchange({as_tuple(operands)}, {where}{self._options(let)})"
         else:
             combine, dim = self.functions[let.attributes["combine"]], self._dims[let.attributes["dim"]]
             text = f"folds.{let.op}({combine}, {as_tuple(operands)}, {dim}{self._options(let)})"

@@ -37,17 +37,15 @@ def _doublings(count: int) -> list[int]:
 
 
 @dataclass
-class _Line:
-    """The threads along one dim. In reverse, lanes, warps and registers all count from the other end."""
+class Line:
+    """The threads along one dim."""
 
     dim: Dim
-    reverse: bool
     threads: int
     function: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
-        self.lane = lane_of(self.dim) ^ (self.dim.lanes - 1) * self.reverse
-        self.warp = warp_of(self.dim) ^ (self.dim.warps - 1) * self.reverse
+        self.lane, self.warp = lane_of(self.dim), warp_of(self.dim)
 
     def combine(self, left: Element, right: Element) -> Element:
         assert self.function is not None
@@ -57,10 +55,10 @@ class _Line:
     def columns(self, leaves: Sequence[Tile]) -> list[Column]:
         place = leaves[0].dims.index(self.dim)
         arrays = (np.moveaxis(leaf.registers, place, -1).reshape(-1, self.dim.rounds * self.dim.run) for leaf in leaves)
-        return [list(zip(*rows))[:: -1 if self.reverse else 1] for rows in zip(*arrays)]
+        return [list(zip(*rows)) for rows in zip(*arrays)]
 
     def tiles(self, columns: Sequence[Column], dims: tuple[Dim, ...]) -> list[Tile]:
-        elements = (element for column in columns for element in column[:: -1 if self.reverse else 1])
+        elements = (element for column in columns for element in column)
         return [gathered_along(dims, self.dim, scalars) for scalars in zip(*elements)]
 
     def totals(self, elements: Sequence[Element], dims: tuple[Dim, ...]) -> list[Tile | Scalar]:
@@ -74,6 +72,9 @@ class _Line:
         source = thread_id() ^ ((lane ^ self.lane) & self.dim.lanes - 1) * self.dim.lane_stride
         return tuple(cute.arch.shuffle_sync(scalar, source) for scalar in element)
 
+    def across(self, element: Element, distance: int) -> Element:
+        return tuple(cute.arch.shuffle_sync_bfly(scalar, distance * self.dim.lane_stride) for scalar in element)
+
     def scan_lanes(self, element: Element, lanes: int) -> Element:
         for step in _doublings(lanes):
             element = _pick(
@@ -83,7 +84,7 @@ class _Line:
 
     def reduce_lanes(self, element: Element, lanes: int, commutes: bool) -> Element:
         for step in _doublings(lanes):
-            other = tuple(cute.arch.shuffle_sync_bfly(scalar, step * self.dim.lane_stride) for scalar in element)
+            other = self.across(element, step)
             if commutes:
                 element = self.combine(element, other)
             else:
@@ -137,11 +138,9 @@ class _Line:
         return self.from_lane(wanted, previous >> run.bit_length() - 1), self.from_lane(end, lanes - 1)
 
 
-def scan(
-    combine: Callable[..., Any], leaves: Sequence[Tile], dim: Dim, reverse: bool = False, threads: int = 0
-) -> list[Tile | Scalar]:
+def scan(combine: Callable[..., Any], leaves: Sequence[Tile], dim: Dim, threads: int = 0) -> list[Tile | Scalar]:
     """The scanned leaves, then their totals."""
-    line = _Line(dim, reverse, threads, combine)
+    line = Line(dim, threads, combine)
     columns = [[list(accumulate(run, line.combine)) for run in _chunks(each, dim.run)] for each in line.columns(leaves)]
     # Each run gets one prefix, put together from the earlier lanes, rounds and warps that exist.
     prefixes: list[list[tuple[Element, Scalar | bool] | None]] = []
@@ -169,7 +168,7 @@ def scan(
     return [*line.tiles(scanned, leaves[0].dims), *line.totals(totals, leaves[0].dims)]
 
 
-def _preceded(line: _Line, first: Any, second: Any) -> Any:
+def _preceded(line: Line, first: Any, second: Any) -> Any:
     """Combines two (element, exists) pairs. None is a pair that never exists, and True one that always does."""
     if first is None or second is None:
         return first or second
@@ -183,7 +182,7 @@ def _preceded(line: _Line, first: Any, second: Any) -> Any:
 def reduce(
     combine: Callable[..., Any], leaves: Sequence[Tile], dim: Dim, commutes: bool = False, threads: int = 0
 ) -> list[Tile | Scalar]:
-    line = _Line(dim, False, threads, combine)
+    line = Line(dim, threads, combine)
 
     def fold(runs: Sequence[Column], lanes: int) -> Element:
         ends = (line.reduce_lanes(functools.reduce(line.combine, run), lanes, commutes) for run in runs)
@@ -194,21 +193,3 @@ def reduce(
         columns, lanes = line.gather_warps(totals)
         totals = [fold([column], lanes) for column in columns]
     return line.totals(totals, leaves[0].dims)
-
-
-def shift(value: Tile, dim: Dim, reverse: bool = False, threads: int = 0) -> Tile:
-    """Each position's predecessor. The first position's is undefined."""
-    line = _Line(dim, reverse, threads)
-    columns = line.columns([value])
-    carried = [column[-1] for column in columns]
-    if dim.warps > 1:
-        carried = [column[0] for column in line.exchange(carried, [line.warp - 1])]
-    shifted: list[Column] = []
-    for column, before in zip(columns, carried):
-        shifted.append([])
-        for run in _chunks(column, dim.run):
-            # The first lane wraps around to the last, whose element it needs in the next round.
-            rotated = line.from_lane(run[-1], line.lane - 1)
-            shifted[-1] += [_pick(line.lane > 0, rotated, before), *run[:-1]]
-            before = rotated
-    return line.tiles(shifted, value.dims)[0]

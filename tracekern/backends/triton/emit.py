@@ -75,7 +75,6 @@ class TritonWriter(Writer):
         self.lines += ["", "", "@triton.jit"]
         with self.block(self.define(self.kernel_name, list(signature))):
             self.write_body()
-        self._folds.write_pickers()
         options = {"num_warps": self.plan.warps, "enable_fp_fusion": False, "enable_reflect_ftz": False}
         if any(let.op == "check" for let in lets(self.program.body)):
             options |= {"debug": True, "sanitize_overflow": False}
@@ -108,8 +107,8 @@ class TritonWriter(Writer):
                 return f"tl.broadcast_to({{0}}, {shape_of(let.results[0].dims, self.plan.rank)})"
             case "flip_vectors":
                 return f"runs.flip({{0}}, {attributes['vector']})"
-            case "shift":
-                return self._folds.shift(let)
+            case "zip":
+                return f"runs.interleave({{0}}, {{1}}{self._folds.pairing(let)})"
             case "load" | "store" | "add_at" | "max_at" | "publish":
                 return self._memory.template(let)
             case "dot":
@@ -131,4 +130,11 @@ class TritonWriter(Writer):
         return f"tl.reshape({product}, {shape_of(let.results[0].dims, self.plan.rank)})"
 
     def statement(self, let: Let) -> None:
-        (self._memory.wait if let.op == "wait" else self._folds.write)(let)
+        folds = self._folds
+        writers = {
+            "wait": self._memory.wait,
+            "unzip": folds.unzip,
+            "exchange": folds.exchange,
+            "uniform": folds.uniform,
+        }
+        writers.get(let.op, folds.write)(let)

@@ -1,4 +1,4 @@
-"""For generated Triton kernels: rearranges the runs of neighbours that each thread holds along the last dim.
+"""For generated Triton kernels: rearranges the runs of neighbours that each thread holds.
 
 Splits and joins of pairs only rename registers, so no data moves between threads.
 """
@@ -8,53 +8,65 @@ import triton.language as tl
 
 
 @triton.constexpr_function
-def _resized(shape: list[int], last: int, pairs: bool) -> list[int]:
-    return [*list(shape)[:-1], last] + [2] * pairs
+def _scaled(shape: list[int], axis: int, times: int, over: int) -> list[int]:
+    sides = list(shape)
+    sides[axis] = sides[axis] * times // over
+    return sides
+
+
+@triton.constexpr_function
+def _with_pairs(shape: list[int]) -> list[int]:
+    return [*shape, 2]
 
 
 @triton.jit
-def _unzip(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.split(tl.reshape(x, _resized(x.shape, x.shape[-1] // 2, True)))
+def deinterleave(x: tl.tensor, axis: tl.constexpr = -1, apart: tl.constexpr = 1) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd positions of each run. Along an outer axis, neighbours are `apart` elements apart."""
+    pairs = tl.permute(tl.reshape(x, [x.numel // (2 * apart), 2, apart]), 0, 2, 1) if apart > 1 else x
+    return tl.split(tl.reshape(pairs, _with_pairs(_scaled(x.shape, axis, 1, 2))))
 
 
 @triton.jit
-def _zip(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.join(even, odd), _resized(even.shape, even.shape[-1] * 2, False))
+def interleave(even: tl.tensor, odd: tl.tensor, axis: tl.constexpr = -1, apart: tl.constexpr = 1) -> tl.tensor:
+    pairs = tl.join(even, odd)
+    if apart > 1:
+        pairs = tl.permute(tl.reshape(pairs, [even.numel // apart, apart, 2]), 0, 2, 1)
+    return tl.reshape(pairs, _scaled(even.shape, axis, 2, 1))
 
 
 @triton.jit
 def flip(x: tl.tensor, run: tl.constexpr) -> tl.tensor:
     """Reverses each run."""
     if run > 1:
-        even, odd = _unzip(x)
-        x = _zip(flip(odd, run // 2), flip(even, run // 2))
+        even, odd = deinterleave(x)
+        x = interleave(flip(odd, run // 2), flip(even, run // 2))
     return x
 
 
 @triton.jit
 def _halve(x: tl.tensor, run: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The first halves of the runs, and the second halves."""
-    first, second = _unzip(x)
+    first, second = deinterleave(x)
     if run > 2:
         even_first, even_second = _halve(first, run // 2)
         odd_first, odd_second = _halve(second, run // 2)
-        first, second = _zip(even_first, odd_first), _zip(even_second, odd_second)
+        first, second = interleave(even_first, odd_first), interleave(even_second, odd_second)
     return first, second
 
 
 @triton.jit
 def _unhalve(first: tl.tensor, second: tl.tensor, run: tl.constexpr) -> tl.tensor:
     if run > 2:
-        even_first, odd_first = _unzip(first)
-        even_second, odd_second = _unzip(second)
+        even_first, odd_first = deinterleave(first)
+        even_second, odd_second = deinterleave(second)
         first, second = _unhalve(even_first, even_second, run // 2), _unhalve(odd_first, odd_second, run // 2)
-    return _zip(first, second)
+    return interleave(first, second)
 
 
 @triton.jit
 def _firsts(x: tl.tensor, run: tl.constexpr) -> tl.tensor:
     """The first of each run, with a new last dim for the rest."""
-    return _firsts(_unzip(x)[0], run // 2) if run > 1 else tl.expand_dims(x, -1)
+    return _firsts(deinterleave(x)[0], run // 2) if run > 1 else tl.expand_dims(x, -1)
 
 
 @triton.jit

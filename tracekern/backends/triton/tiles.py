@@ -5,20 +5,76 @@ import triton.language as tl
 
 
 @triton.jit
-def _either(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    return left | right
-
-
-@triton.jit
 def _both(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return left & right
 
 
 @triton.jit
-def take(x: tl.tensor, is_wanted: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr) -> tl.tensor:
+def _bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32, bitcast=True)
+
+
+@triton.jit
+def _xor(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return left ^ right
+
+
+@triton.jit
+def _xor_two(a0: tl.tensor, b0: tl.tensor, a1: tl.tensor, b1: tl.tensor) -> tuple[tl.tensor, ...]:
+    return a0 ^ a1, b0 ^ b1
+
+
+@triton.jit
+def _xor_three(
+    a0: tl.tensor, b0: tl.tensor, c0: tl.tensor, a1: tl.tensor, b1: tl.tensor, c1: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    return a0 ^ a1, b0 ^ b1, c0 ^ c1
+
+
+@triton.jit
+def _xor_along(bits: tl.tuple, axis: tl.constexpr, keep_dims: tl.constexpr) -> tl.tuple:
+    """Takes several leaves at a time, as each reduction across warps has its own barriers."""
+    if len(bits) == 1:
+        results = (tl.reduce(bits[0], axis, _xor, keep_dims),)
+    elif len(bits) == 2:
+        results = tl.reduce(bits, axis, _xor_two, keep_dims)
+    elif len(bits) == 3:
+        results = tl.reduce(bits, axis, _xor_three, keep_dims)
+    else:
+        results = ()
+        for first in tl.static_range(0, len(bits), 3):
+            results += _xor_along(bits[first : first + 3], axis, keep_dims)
+    return results
+
+
+@triton.jit
+def take(leaves: tl.tuple, is_wanted: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr) -> tl.tuple:
     """The one wanted position along an axis. It goes by the bits: a sum of floats would lose -0.0."""
-    bits = x.to(tl.int64 if x.dtype.primitive_bitwidth == 64 else tl.int32, bitcast=True)
-    return tl.reduce(tl.where(is_wanted, bits, 0), axis, _either, keep_dims).to(x.dtype, bitcast=True)
+    masked, taken = (), ()
+    for n in tl.static_range(len(leaves)):
+        masked += (tl.where(is_wanted, _bits(leaves[n]), 0),)
+    bits = _xor_along(masked, axis, keep_dims)
+    for n in tl.static_range(len(leaves)):
+        taken += (bits[n].to(leaves[n].dtype, bitcast=True),)
+    return taken
+
+
+@triton.constexpr_function
+def _paired(shape: list[int], axis: int, distance: int) -> list[int]:
+    sides = list(shape)
+    return [*sides[:axis], sides[axis] // (2 * distance), 2, distance, *sides[axis + 1 :]]
+
+
+@triton.jit
+def exchange(leaves: tl.tuple, axis: tl.constexpr, distance: tl.constexpr) -> tl.tuple:
+    """The values at `index ^ distance`. Unlike `tl.gather`, a reduction leaves its operand's layout alone."""
+    pairs, others = (), ()
+    for n in tl.static_range(len(leaves)):
+        pairs += (tl.reshape(_bits(leaves[n]), _paired(leaves[n].shape, axis, distance)),)
+    both = _xor_along(pairs, axis + 1, True)
+    for n in tl.static_range(len(leaves)):
+        others += (tl.reshape(pairs[n] ^ both[n], leaves[n].shape).to(leaves[n].dtype, bitcast=True),)
+    return others
 
 
 @triton.jit
@@ -29,9 +85,9 @@ def _last_two(
 
 
 @triton.jit
-def previous(x: tl.tensor, axis: tl.constexpr, reverse: tl.constexpr) -> tl.tensor:
-    """Each position's predecessor. Unlike `tl.gather`, a scan leaves its operand's layout alone."""
-    return tl.associative_scan((x, x, tl.full(x.shape, 0, tl.int32)), axis, _last_two, reverse)[0]
+def previous(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """Each position's predecessor."""
+    return tl.associative_scan((x, x, tl.full(x.shape, 0, tl.int32)), axis, _last_two)[0]
 
 
 @triton.jit
@@ -54,7 +110,7 @@ def opaque(
     """A load or store of 32 or 64 bits that Triton does not see as one. A masked load gives `value`."""
     bits: tl.constexpr = value.dtype.primitive_bitwidth
     constraints: tl.constexpr = "=&l,l,r,l" if bits == 64 else "=&r,l,r,r"
-    operands = (pointer.to(tl.int64), mask.to(tl.int32), value.to(tl.int64 if bits == 64 else tl.int32, bitcast=True))
+    operands = (pointer.to(tl.int64), mask.to(tl.int32), _bits(value))
     result = tl.inline_asm_elementwise(_access(instruction, bits), constraints, operands, operands[2].dtype, is_pure, 1)
     return result.to(value.dtype, bitcast=True)
 
