@@ -43,6 +43,9 @@ class MachineCode:
     name: str
     ptx: str
     cubin: bytes
+    shared_bytes: int  # that a launch asks for
+    entry: str  # the symbol to call
+    host_code: bytes = b""  # an object file that holds the cubin and launches it, where the toolchain makes one
 
     def __repr__(self) -> str:
         return f"{self.name}: {len(self.cubin)} bytes of machine code"
@@ -83,7 +86,7 @@ class Lowered:
         compiled = []
         for kernel in self.kernels:
             with self.backend.compiling(kernel):
-                compiled.append(MachineCode(kernel.name, *self.backend.machine_code(kernel, int(match[1]))))
+                compiled.append(self.backend.machine_code(kernel, int(match[1])))
         return compiled
 
     def __str__(self) -> str:

@@ -1,11 +1,13 @@
-"""Runs a lowered call at fixed sizes. All that doesn't change from call to call is worked out beforehand."""
+"""Runs a lowered call at fixed sizes, as a straight-line function in which all that stays the same is a constant."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
+from types import CodeType
+from typing import Any
 
+import sympy
 import torch
 
 from tracekern.backends import Runner
@@ -14,129 +16,133 @@ from tracekern.fuse.kernel import Buffer
 from tracekern.fuse.partition import Call
 from tracekern.fuse.windows import View
 from tracekern.graph import Shape
+from tracekern.lower.program import Scalar
 from tracekern.program import Launch, Lowered
 from tracekern.schedule.plan import VECTOR_BYTES
-from tracekern.torch_internals import current_raw_stream
-
-Memory: TypeAlias = list[Any]  # a call's tensors, by slot
-Step: TypeAlias = Callable[[Memory, Sequence[float]], None]
+from tracekern.torch_internals import current_cuda_device, current_raw_stream, raw_allocator
 
 
 def make_runner(lowered: Lowered, values: Values, device: torch.device) -> Runner:
-    binder = _Binder(lowered, values, device)
-    outputs = {view.buffer for view in lowered.partition.outputs}
-    written = {buffer for step in lowered.steps for buffer in step.writes}
-    # An empty buffer has no kernel.
-    steps = [
-        binder.allocation(buffer) for buffer in binder.slots if buffer not in (*written, *lowered.partition.inputs)
-    ]
+    writer = _Writer(lowered, values, device)
+    inputs, outputs = lowered.partition.inputs, lowered.partition.outputs
+    writer.line(f"[{', '.join(map(writer.declare, inputs))}] = tensors")
+    kept = {*inputs, *(view.buffer for view in outputs)}
     last_use = {buffer: step for step in lowered.steps for buffer in (*step.reads, *step.writes)}
     for step in lowered.steps:
-        steps.append(binder.launch(step) if isinstance(step, Launch) else binder.call(step))
-        done = [binder.slots[each] for each, user in last_use.items() if user is step and each in written - outputs]
-        if done:
-            steps.append(partial(_release, done))
-    results = [binder.reader(view) for view in lowered.partition.outputs]
-    blank = [None] * (len(binder.slots) - len(lowered.partition.inputs))
-
-    def run(tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> list[torch.Tensor]:
-        memory = [*tensors, *blank]
-        for step in steps:
-            step(memory, floats)
-        return [result(memory) for result in results]
-
-    if device.type != "cuda" or torch.cuda.device_count() == 1:
-        return run
-
-    def run_on_device(tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> list[torch.Tensor]:
-        with torch.cuda.device(device):
-            return run(tensors, floats)
-
-    return run_on_device
+        if isinstance(step, Launch):
+            writer.launch(step)
+        else:
+            writer.call(step)
+        writer.release(buffer for buffer, user in last_use.items() if user is step and buffer not in kept)
+    writer.line(f"return [{', '.join(map(writer.view, outputs))}]")
+    return writer.function()
 
 
-def _release(slots: list[int], memory: Memory, floats: Sequence[float]) -> None:
-    for slot in slots:
-        memory[slot] = None
+@lru_cache(maxsize=1024)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<frozen tracekern runner>", "exec")
 
 
-class _Binder:
+def _on_device(device: torch.device, run: Runner, *arguments: Any) -> Sequence[torch.Tensor]:
+    with torch.cuda.device(device):
+        return run(*arguments)
+
+
+class _Writer:
+    """The source holds only names made here. Sizes are among its constants, so other sizes share its code."""
+
     def __init__(self, lowered: Lowered, values: Values, device: torch.device) -> None:
         self.lowered, self.values, self.device = lowered, values, device
-        touched = (buffer for step in lowered.steps for buffer in (*step.reads, *step.writes))
-        buffers = dict.fromkeys([*lowered.partition.inputs, *touched, *(v.buffer for v in lowered.partition.outputs)])
-        self.slots = {buffer: slot for slot, buffer in enumerate(buffers)}
-        self.allocated: set[Buffer] = set()  # a scatter updates what an earlier kernel wrote
-        self.float_names = [symbol.name for symbol in lowered.floats]
+        self.lines = ["def run(tensors, floats):"]
+        self.names: dict[Buffer, str] = {}
+        self.constants: dict[str, Any] = {"empty": raw_allocator(device)}
+        if device.type == "cuda":
+            index, elsewhere = self.constant(device.index), self.constant(partial(_on_device, device))
+            self.line(f"if {self.constant(current_cuda_device)}() != {index}:")
+            self.line(f"    return {elsewhere}(run, tensors, floats)")
+            self.line(f"stream = {self.constant(current_raw_stream)}({index})")
+        else:
+            self.line("stream = 0")
+
+    def function(self) -> Runner:
+        exec(_compiled("\n    ".join(self.lines)), self.constants)
+        return self.constants["run"]
+
+    def line(self, text: str) -> None:
+        self.lines.append(text)
+
+    def constant(self, value: Any) -> str:
+        name = f"c{len(self.constants)}"
+        self.constants[name] = value
+        return name
+
+    def declare(self, buffer: Buffer) -> str:
+        self.names[buffer] = f"buffer{len(self.names)}"
+        return self.names[buffer]
+
+    def release(self, buffers: Iterable[Buffer]) -> None:
+        self.lines += [f"del {self.names[buffer]}" for buffer in buffers]
 
     def _sizes(self, shape: Shape) -> tuple[int, ...]:
-        return tuple(int(evaluate(size, self.values)) for size in shape)
+        return sizes_of(shape, self.values)
 
-    def _with_floats(self, floats: Sequence[float]) -> Values:
-        return {**self.values, **dict(zip(self.float_names, floats))}
+    def tensor(self, buffer: Buffer) -> str:
+        """Allocates a buffer where it is first named. A later kernel may update it, and an empty one has none."""
+        if buffer not in self.names:
+            layout = (self._sizes(buffer.shape), self._sizes(buffer.strides), buffer.dtype)
+            self.line(f"{self.declare(buffer)} = empty({', '.join(map(self.constant, layout))})")
+        return self.names[buffer]
 
-    def _allocator(self, buffer: Buffer) -> Callable[[], torch.Tensor]:
-        shape, strides = self._sizes(buffer.shape), self._sizes(buffer.strides)
-        return partial(torch.empty_strided, shape, strides, dtype=buffer.dtype, device=self.device)
-
-    def allocation(self, buffer: Buffer) -> Step:
-        slot, allocate = self.slots[buffer], self._allocator(buffer)
-        return lambda memory, floats: memory.__setitem__(slot, allocate())
-
-    def reader(self, view: View) -> Callable[[Memory], torch.Tensor]:
-        slot = self.slots[view.buffer]
+    def view(self, view: View) -> str:
+        name = self.tensor(view.buffer)
         if view == View.whole(view.buffer):
-            return lambda memory: memory[slot]
-        shape, strides, offset = self._sizes(view.shape), self._sizes(view.strides), evaluate(view.offset, self.values)
-        return lambda memory: memory[slot].as_strided(shape, strides, memory[slot].storage_offset() + offset)
+            return name
+        shape, strides = self.constant(self._sizes(view.shape)), self.constant(self._sizes(view.strides))
+        offset = self.constant(evaluate(view.offset, self.values))
+        return f"{name}.as_strided({shape}, {strides}, {name}.storage_offset() + {offset})"
 
-    def launch(self, step: Launch) -> Step:
-        program, index = step.program, self.device.index
-        launcher = self.lowered.backend.launcher(step, self.device)
-        stream = partial(current_raw_stream, index) if self.device.type == "cuda" else int
-        blocks = evaluate(program.blocks, self.values)
-        written = [(self.slots[each], self._allocator(each)) for each in step.writes if each not in self.allocated]
-        self.allocated.update(step.writes)
-        pointed = [self.slots[pointer.buffer] for pointer in program.pointers if pointer.buffer not in program.scratch]
-        scratch = [
-            partial(
-                torch.zeros if zeroed else torch.empty, self._sizes(each.shape), dtype=each.dtype, device=self.device
-            )
-            for each, zeroed in program.scratch.items()
-        ]
+    def _evaluator(self) -> Callable[[sympy.Expr, Sequence[float]], Any]:
+        values, names = self.values, [symbol.name for symbol in self.lowered.floats]
+        return lambda expression, floats: evaluate(expression, {**values, **dict(zip(names, floats))})
 
-        def scalars(values: Values) -> list[int | float]:
-            return [
-                (float if each.value.dtype.is_floating_point else int)(evaluate(each.expression, values))
-                for each in program.scalars
-            ]
+    def _scalar(self, scalar: Scalar) -> str:
+        kind, floats = float if scalar.value.dtype.is_floating_point else int, self.lowered.floats
+        if scalar.expression.free_symbols.isdisjoint(floats):
+            return self.constant(kind(evaluate(scalar.expression, self.values)))
+        if scalar.expression in floats:
+            return f"{kind.__name__}(floats[{floats.index(scalar.expression)}])"
+        return f"{kind.__name__}({self.constant(partial(self._evaluator(), scalar.expression))}(floats))"
 
-        varies = any(not each.expression.free_symbols.isdisjoint(self.lowered.floats) for each in program.scalars)
-        fixed = [] if varies else scalars(self.values)
+    def launch(self, step: Launch) -> None:
+        program = step.program
+        for buffer in (*step.reads, *step.writes):
+            self.tensor(buffer)
+        arguments = [self.constant(evaluate(program.blocks, self.values)), "stream"]
+        arguments += [f"{self.tensor(pointer.buffer)}.data_ptr()" for pointer in program.pointers]
+        arguments += map(self._scalar, program.scalars)
+        self.lines += [f"{self.names[buffer]}.zero_()" for buffer, zeroed in program.scratch.items() if zeroed]
+        self.line(f"{self.constant(self.lowered.backend.launcher(step, self.device))}({', '.join(arguments)})")
+        self.release(program.scratch)
 
-        def run(memory: Memory, floats: Sequence[float]) -> None:
-            for slot, allocate in written:
-                memory[slot] = allocate()
-            tensors = [memory[slot] for slot in pointed]
-            if scratch:
-                tensors += [allocate() for allocate in scratch]
-            arguments = scalars(self._with_floats(floats)) if varies else fixed
-            launcher(blocks, stream(), *map(torch.Tensor.data_ptr, tensors), *arguments)
+    def call(self, step: Call) -> None:
+        function, evaluator, device = step.eqn.params["function"], self._evaluator(), self.device
+        layouts = [(self._sizes(each.shape), self._sizes(each.strides), each.dtype) for each in step.writes]
 
-        return run
+        def as_traced(result: torch.Tensor, layout: Any) -> torch.Tensor:
+            """Later kernels were compiled for the layout that tracing predicted."""
+            if result.stride() == layout[1] and result.data_ptr() % VECTOR_BYTES == 0 and result.device == device:
+                return result
+            return raw_allocator(device)(*layout).copy_(result)
 
-    def call(self, step: Call) -> Step:
-        function, readers = step.eqn.params["function"], [self.reader(view) for view in step.operands]
-        written = [(self.slots[each], self._sizes(each.strides), self._allocator(each)) for each in step.writes]
-
-        def run(memory: Memory, floats: Sequence[float]) -> None:
-            operands = [read(memory) for read in readers]
+        def run(floats: Sequence[float], *operands: torch.Tensor) -> list[torch.Tensor]:
             # The graph already holds autocast's casts.
-            with torch.autocast(self.device.type, enabled=False):
-                results = function(*operands, evaluate=lambda size: evaluate(size, self._with_floats(floats)))
-            for (slot, strides, allocate), result in zip(written, results, strict=True):
-                # Later kernels were compiled for the layout that tracing predicted.
-                is_as_traced = result.stride() == strides and result.data_ptr() % VECTOR_BYTES == 0
-                memory[slot] = result if is_as_traced and result.device == self.device else allocate().copy_(result)
+            with torch.autocast(device.type, enabled=False):
+                results = function(*operands, evaluate=lambda size: evaluator(size, floats))
+            return [as_traced(*pair) for pair in zip(results, layouts, strict=True)]
 
-        return run
+        operands = ", ".join(map(self.view, step.operands))
+        self.line(f"[{', '.join(map(self.declare, step.writes))}] = {self.constant(run)}(floats, {operands})")
+
+
+def sizes_of(shape: Shape, values: Values) -> tuple[int, ...]:
+    return tuple(int(evaluate(size, values)) for size in shape)

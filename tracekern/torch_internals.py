@@ -56,3 +56,18 @@ def allow_compiled_functions_in_fx() -> AbstractContextManager[None]:
     from torch._dynamo import config  # slow to import
 
     return config.patch(error_on_nested_fx_trace=False)
+
+
+current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # faster than the public one
+
+
+def raw_allocator(device: torch.device) -> Any:
+    """`empty_strided(shape, strides, dtype)` on the current device of this type, without the dispatcher."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+
+
+def load_cubin(path: str, entry: str, shared_bytes: int, device: torch.device) -> tuple[Any, int]:
+    """Inductor's launcher, and the handle of a kernel for it. Triton's own needs a C compiler for each signature."""
+    launcher = torch._C._StaticCudaLauncher
+    *_, function, _registers, _spills = launcher._load_kernel(path, entry, shared_bytes, device.index)
+    return launcher._launch_kernel, function

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import os
 import sys
+import tempfile
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import astuple, replace
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
@@ -17,13 +20,14 @@ from weakref import WeakKeyDictionary
 import sympy
 import torch
 
+from tracekern import disk
 from tracekern.backends import Runner
 from tracekern.errors import BackendError
 from tracekern.facts import Facts
 from tracekern.fuse.partition import misalignment
 from tracekern.graph import Graph
 from tracekern.lower.program import TileProgram
-from tracekern.program import Launch, Lowered, build
+from tracekern.program import Launch, Lowered, MachineCode, build
 from tracekern.runner import make_runner
 from tracekern.schedule.options import Schedule
 from tracekern.schedule.plan import VECTOR_BYTES, Limits
@@ -43,11 +47,12 @@ class KernelBackend(ABC):
     name: str
     differentiable = False
     limits = Limits()
+    toolchain: tuple[str, ...]  # all that machine code depends on besides source, architecture and environment
+    environment_prefix: str  # of the toolchain's own variables
 
     def __init__(self) -> None:
         self._programs: WeakKeyDictionary[Graph, list[tuple[object, Facts, Lowered]]] = WeakKeyDictionary()
         self._launchers: dict[tuple[str, torch.device], Launcher] = {}
-        self.binaries: list[object] = []  # a toolchain unloads a kernel that nothing refers to
 
     @abstractmethod
     def why_not(self, device: torch.device) -> str | None: ...
@@ -57,11 +62,32 @@ class KernelBackend(ABC):
         """A module's source. It alone decides the machine code."""
 
     @abstractmethod
-    def machine_code(self, launch: Launch, capability: int) -> tuple[str, bytes]:
-        """PTX and cubin for a compute capability such as 90. Needs no GPU."""
+    def compile(self, launch: Launch, capability: int, folder: Path) -> MachineCode:
+        """For a compute capability such as 90, with an empty folder to work in. Needs no GPU."""
 
     @abstractmethod
-    def load(self, launch: Launch, device: torch.device) -> Launcher: ...
+    def load(self, launch: Launch, code: MachineCode, device: torch.device, folder: Path) -> Launcher: ...
+
+    def machine_code(self, launch: Launch, capability: int) -> MachineCode:
+        """From the disk, or else compiled and left there."""
+        settings = sorted(
+            each
+            for each in os.environ.items()
+            if each[0].startswith(self.environment_prefix) and "CACHE" not in each[0]
+        )
+        key = (self.toolchain, settings, capability, launch.name, launch.source)
+        if fields := disk.read(self.name, key):
+            return MachineCode(*fields)
+        with tempfile.TemporaryDirectory() as folder:
+            code = self.compile(launch, capability, Path(folder))
+        disk.write(self.name, key, astuple(code))
+        return code
+
+    def make_launcher(self, launch: Launch, device: torch.device) -> Launcher:
+        major, minor = torch.cuda.get_device_capability(device)
+        code = self.machine_code(launch, 10 * major + minor)
+        with torch.cuda.device(device), tempfile.TemporaryDirectory() as folder:
+            return self.load(launch, code, device, Path(folder))
 
     def lower(
         self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], planning: Planning
@@ -88,7 +114,7 @@ class KernelBackend(ABC):
     def launcher(self, launch: Launch, device: torch.device) -> Launcher:
         if (launch.source, device) not in self._launchers:
             with self.compiling(launch):
-                self._launchers[launch.source, device] = self.load(launch, device)
+                self._launchers[launch.source, device] = self.make_launcher(launch, device)
         return self._launchers[launch.source, device]
 
     @contextmanager

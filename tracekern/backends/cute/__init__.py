@@ -1,22 +1,29 @@
 """The CuTe DSL backend."""
 
-import tempfile
+import platform
+import re
 from pathlib import Path
-from typing import Any
 
+import cutlass
 import torch
-import tvm_ffi  # noqa: F401  # launches need it, so its absence should show as "not installed"
-from cutlass import AddressSpace, Int32, cute
+import tvm_ffi
+from cutlass import AddressSpace, Int32, cute, runtime
 from cutlass.cute.runtime import make_fake_stream, make_ptr
 
 from tracekern.backends.cute.emit import CuteWriter
 from tracekern.backends.gpu import KernelBackend, Launcher, load_module
 from tracekern.lower.program import TileProgram
-from tracekern.program import Launch
+from tracekern.program import Launch, MachineCode
 
 
 class CuteBackend(KernelBackend):
     name = "cute"
+    # The host's half of a kernel is built for this CPU.
+    toolchain = (
+        *(cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__),
+        *(platform.machine(), torch.backends.cpu.get_cpu_capability()),
+    )
+    environment_prefix = "CUTE_DSL_"
 
     def why_not(self, device: torch.device) -> str | None:
         if device.type == "cuda":
@@ -26,25 +33,21 @@ class CuteBackend(KernelBackend):
     def emit(self, program: TileProgram) -> str:
         return CuteWriter(program).module()
 
-    def _compile(self, launch: Launch, capability: int, *options: str) -> Any:
+    def compile(self, launch: Launch, capability: int, folder: Path) -> MachineCode:
         module = load_module(launch.source)
         pointers = [make_ptr(dtype, 0, AddressSpace.gmem) for dtype in module.POINTEES]
         arguments = (Int32(0), make_fake_stream(), *pointers, *(dtype(0) for dtype in module.SCALARS))
-        options += (module.OPTIONS, f"--gpu-arch sm_{capability}")
-        return cute.compile(module.launch, *arguments, options=" ".join(options))
+        options = f"{module.OPTIONS} --gpu-arch sm_{capability} --keep-ptx --keep-cubin --dump-dir {folder}"
+        # The DSL's own engine would go unused: every kernel is loaded from its object file.
+        compiled = cute.compile(module.launch, *arguments, options=options, no_jit_engine=True)
+        compiled.export_to_c(str(folder / "host.o"), module.__name__)
+        ptx, cubin, host_code = (next(folder.glob(f"*.{kind}")).read_bytes() for kind in ("ptx", "cubin", "o"))
+        shared_bytes = int(re.findall(r"smem=(\d+)", launch.source)[-1])
+        return MachineCode(launch.name, ptx.decode(), cubin, shared_bytes, module.__name__, host_code)
 
-    def machine_code(self, launch: Launch, capability: int) -> tuple[str, bytes]:
-        with tempfile.TemporaryDirectory() as folder:
-            self._compile(launch, capability, "--keep-ptx", "--keep-cubin", f"--dump-dir {folder}")
-            return next(Path(folder).glob("*.ptx")).read_text(), next(Path(folder).glob("*.cubin")).read_bytes()
-
-    def load(self, launch: Launch, device: torch.device) -> Launcher:
-        major, minor = torch.cuda.get_device_capability(device)
-        with torch.cuda.device(device):
-            compiled = self._compile(launch, 10 * major + minor)
-        self.binaries.append(compiled)
-        # The DSL's own call converts each pointer in Python. The function beneath it takes plain addresses.
-        return compiled.__tvm_ffi_object__()
+    def load(self, launch: Launch, code: MachineCode, device: torch.device, folder: Path) -> Launcher:
+        (path := folder / "host.o").write_bytes(code.host_code)
+        return runtime.load_module(str(path), enable_tvm_ffi=True)[code.entry]
 
 
 BACKEND = CuteBackend()

@@ -1,6 +1,6 @@
 """The Triton backend. CPU tensors go through Triton's interpreter."""
 
-from typing import Any
+from pathlib import Path
 
 import torch
 import triton
@@ -11,12 +11,18 @@ from tracekern.backends.gpu import KernelBackend, Launcher, load_module
 from tracekern.backends.triton.emit import TritonWriter
 from tracekern.backends.triton.interpreter import interpreted
 from tracekern.lower.program import TileProgram
-from tracekern.program import Launch
+from tracekern.program import Launch, MachineCode
 from tracekern.schedule.plan import WARP, Limits
+from tracekern.torch_internals import load_cubin
+
+_SCALAR_TYPES = {torch.int32: "i", torch.int64: "l", torch.float32: "f", torch.float64: "d"}
+_NO_SCRATCH = (0, 0)  # Triton ends each kernel's parameters with two pointers of its own
 
 
 class TritonBackend(KernelBackend):
     name = "triton"
+    toolchain = (triton.__version__,)
+    environment_prefix = "TRITON_"
     limits = Limits(has_dot=True, copies_small_values=True, outer_dims_ascend=triton.__version__.startswith("3.6."))
 
     def why_not(self, device: torch.device) -> str | None:
@@ -25,31 +31,37 @@ class TritonBackend(KernelBackend):
     def emit(self, program: TileProgram) -> str:
         return TritonWriter(program).module()
 
-    def _compile(self, launch: Launch, capability: int) -> Any:
+    def compile(self, launch: Launch, capability: int, folder: Path) -> MachineCode:
         module = load_module(launch.source)
         names = module.KERNEL.arg_names
         divisors = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in module.DIVISORS.items()}
         source = ASTSource(module.KERNEL, module.SIGNATURE, attrs=divisors)
-        return triton.compile(source, target=GPUTarget("cuda", capability, WARP), options=module.OPTIONS)
+        # Triton trusts whatever its own cache holds, and fails where it cannot write there.
+        with triton.knobs.cache.scope():
+            triton.knobs.cache.dir = str(folder)
+            kernel = triton.compile(source, target=GPUTarget("cuda", capability, WARP), options=module.OPTIONS)
+        if kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
+            raise NotImplementedError("the kernel needs Triton's scratch memory, as under its instrumentation")
+        return MachineCode(launch.name, kernel.asm.get("ptx", ""), kernel.kernel, kernel.metadata.shared, kernel.name)
 
-    def machine_code(self, launch: Launch, capability: int) -> tuple[str, bytes]:
-        compiled = self._compile(launch, capability)
-        return compiled.asm["ptx"], compiled.asm["cubin"]
+    def make_launcher(self, launch: Launch, device: torch.device) -> Launcher:
+        return interpreted(launch) if device.type == "cpu" else super().make_launcher(launch, device)
 
-    def load(self, launch: Launch, device: torch.device) -> Launcher:
-        if device.type == "cpu":
-            return interpreted(launch)
-        major, minor = torch.cuda.get_device_capability(device)
-        kernel = self._compile(launch, 10 * major + minor)
-        with torch.cuda.device(device):
-            run = kernel.run  # loads the binary
-        function, metadata = kernel.function, kernel.packed_metadata
+    def load(self, launch: Launch, code: MachineCode, device: torch.device, folder: Path) -> Launcher:
+        (path := folder / "kernel.cubin").write_bytes(code.cubin)
+        run, function = load_cubin(str(path), code.entry, code.shared_bytes, device)
+        warps, shared_bytes, types = launch.plan.warps, code.shared_bytes, parameter_types(launch.program)
 
         def launcher(blocks: int, stream: int, *arguments: float) -> None:
-            run(blocks, 1, 1, stream, function, metadata, None, None, None, *arguments)
+            run(function, blocks, 1, 1, warps, shared_bytes, types, arguments + _NO_SCRATCH, stream)
 
-        self.binaries.append(kernel)
         return launcher
+
+
+def parameter_types(program: TileProgram) -> str:
+    """As the launcher spells them."""
+    scalars = "".join(_SCALAR_TYPES[scalar.value.dtype] for scalar in program.scalars)
+    return "O" * len(program.pointers) + scalars + "O" * len(_NO_SCRATCH)
 
 
 BACKEND = TritonBackend()
