@@ -1,7 +1,9 @@
 """Scans and reductions with any associative combine. Outside `jit`, each call is compiled on its own."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -56,40 +58,57 @@ def reduce(
 def _associative_scan(
     combine: Any, xs: Any, dim: int, reverse: bool, init: Any, exclusive: bool, reset: Any, element_ndim: Any
 ) -> Any:
-    if exclusive is True and init is None:
+    _check_flags(reverse=reverse, exclusive=exclusive)
+    if exclusive and init is None:
         raise ArgumentError("exclusive=True needs `init`, which the first position holds")
+    if folds := _sharded_folds():
+        return folds.scan_shards((combine, xs, dim, init, reset, element_ndim), reverse, exclusive)
     return _scan(prepare(combine, xs, dim, init, reset, element_ndim), reverse, exclusive)
 
 
 @jit
 def _cumulative(name: str, x: torch.Tensor, dim: int, reverse: bool, exclusive: bool) -> torch.Tensor:
+    _check_flags(reverse=reverse, exclusive=exclusive)
     if not isinstance(x, torch.Tensor):
         raise ArgumentError(f"x must be a tensor, not a {type(x).__name__}")
     combine, identity = {"add": (torch.add, 0), "mul": (torch.mul, 1)}[name]
     leaf = x if x.is_floating_point() or x.is_complex() else x.long()
-    operands = prepare(combine, leaf if x.ndim else leaf[None], dim, identity if exclusive else None)
-    result = _scan(replace(operands, name=name, identity=identity), reverse, exclusive)
+    arguments = combine, leaf if x.ndim else leaf[None], dim, identity if exclusive else None
+    if folds := _sharded_folds():
+        result = folds.scan_shards(arguments, reverse, exclusive)
+    else:
+        result = _scan(replace(prepare(*arguments), name=name, identity=identity), reverse, exclusive)
     return result if x.ndim else result[0]
 
 
 @jit
 def _reduce(combine: Any, xs: Any, dim: int, keepdim: bool, init: Any, element_ndim: Any) -> Any:
     _check_flags(keepdim=keepdim)
-    operands = prepare(combine, xs, dim, init, element_ndim=element_ndim)
+    arguments = combine, xs, dim, init, None, element_ndim
+    if folds := _sharded_folds():
+        return folds.reduce_shards(arguments, keepdim)
+    return reduced(prepare(*arguments), keepdim)
+
+
+def reduced(operands: Operands, keepdim: bool) -> Any:
     if operands.leaves[0].shape[operands.dim] != 0:
         leaves = _evaluator().reduce(operands)
     elif operands.init is not None:
         leaves = [x.clone() for x in operands.init]
     else:
-        raise ArgumentError(f"dim {dim} is empty, and a reduction over no elements needs `init`")
+        raise ArgumentError(f"dim {operands.dim} is empty, and a reduction over no elements needs `init`")
     return operands.results([x.unsqueeze(operands.dim) if keepdim else x for x in leaves])
 
 
 def _scan(operands: Operands, reverse: bool, exclusive: bool) -> Any:
-    _check_flags(reverse=reverse, exclusive=exclusive)
     if any(size == 0 for size in operands.shape):
         return operands.results([x.clone() for x in operands.leaves])
     return operands.results(_evaluator().scan(operands, reverse, exclusive))
+
+
+def _sharded_folds() -> ModuleType | None:
+    """A jitted function runs with no evaluator only when it has reached a DTensor."""
+    return importlib.import_module("tracekern.sharded.folds") if ACTIVE.get() is None else None
 
 
 def _check_flags(**flags: Any) -> None:

@@ -1,0 +1,79 @@
+"""Scans over DTensors, on gloo processes that talk over loopback. Each group starts once, and runs all its cases."""
+
+import json
+import os
+import subprocess
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from cases_sharded import CASES, Rank
+from conftest import in_new_process
+
+PATIENCE = timedelta(seconds=120)
+# These never touch DTensor's own gather or make a new group, which gloo cannot do for CUDA tensors.
+ON_KERNELS = [
+    "both_directions",
+    "init_exclusive_and_reset",
+    "nothing_crosses_a_reset",
+    "sums_and_products",
+    "halves_are_rounded_once",
+    "reductions",
+    "matrices_beside_complex_numbers_and_ints",
+    "replicated_plain_and_captured_operands",
+    "other_dims_need_no_collective",
+]
+ON_FOUR_RANKS = ["both_directions", "init_exclusive_and_reset", "reductions", "a_mesh_of_two_dims"]
+
+
+def run_rank(rank, size, folder, device, backend, names):
+    """Stops at a failure, after which the ranks may be out of step."""
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=PATIENCE)
+    context, outcomes = Rank(device, backend), {}
+    for name in names:
+        torch.manual_seed(0)
+        try:
+            CASES[name](context)
+            outcomes[name] = None
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+            break
+        finally:
+            Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.destroy_process_group()
+
+
+def run_group(folder, size, device, backend, names):
+    def start(rank):
+        arguments = rank, size, str(folder), device, backend, list(names)
+        return in_new_process(run_rank, *arguments, GLOO_SOCKET_IFNAME="lo")
+
+    with ThreadPoolExecutor(size) as pool:
+        processes = list(pool.map(start, range(size)))
+    assert not any(x.returncode for x in processes), "\n".join(x.stderr for x in processes)
+    outcomes = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
+    failures = [
+        f"rank {rank}, {name}: {why}" for rank, each in enumerate(outcomes) for name, why in each.items() if why
+    ]
+    assert not failures, "\n".join(failures)
+    assert all(list(each) == list(names) for each in outcomes)
+
+
+@pytest.mark.parametrize(("size", "names"), [(2, CASES), (4, ON_FOUR_RANKS)], ids=["2", "4"])
+def test_ranks_agree_with_one_process(size, names, tmp_path):
+    run_group(tmp_path, size, "cpu", "eager", names)
+
+
+@pytest.mark.parametrize("names", [ON_KERNELS[part::3] for part in range(3)], ids=lambda names: names[0])
+def test_two_ranks_share_a_gpu(gpu_backend, names, tmp_path):
+    run_group(tmp_path, 2, "cuda", gpu_backend, names)
+
+
+def test_importing_tracekern_leaves_dtensor_alone():
+    code = "import sys, tracekern; sys.exit('torch.distributed.tensor' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], env=os.environ).returncode == 0
