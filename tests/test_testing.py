@@ -158,3 +158,36 @@ def test_captured_weights_bit_casts_and_writes_to_temporaries():
         return tk.associative_scan(affine, (0.5, y), 0)[1], x.view(torch.int32) >> 23
 
     assert check_eager(fn, torch.randn(3, 4), gain=1.5).ran
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64])
+def test_gradients_of_arguments_and_captured_tensors_are_compared(dtype):
+    decay = torch.tensor(0.9, dtype=dtype, requires_grad=True)
+    x = torch.randn(3, 100, dtype=dtype, requires_grad=True)
+    report = check_eager(lambda x: ema(decay, x.tanh(), 1), x)
+    assert 0 <= report.gradients["eager"] <= 1
+    assert "eager's backward: agrees" in str(report)
+    assert x.grad is None and decay.grad is None
+
+
+@pytest.mark.parametrize(("wrong", "message"), [(0, r"gradients\['argument \[0\]'\]"), (1, "captured tensor")])
+def test_a_wrong_gradient_is_named(wrong, message):
+    weight = torch.randn(5, requires_grad=True)
+
+    def leaks_when_traced(x):
+        leak = (x, weight)[wrong]
+        return x * weight + 0.01 * (leak - leak.detach()) * (type(x) is not torch.Tensor)
+
+    x = torch.randn(5, requires_grad=True)
+    with pytest.raises(CheckError, match=message):
+        check_eager(leaks_when_traced, x)
+    with torch.no_grad():
+        assert not check_eager(leaks_when_traced, x).gradients
+
+
+def test_a_backward_that_a_backend_refuses_is_reported():
+    class Doubled(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, x: 2 * x)
+
+    report = check_eager(lambda x: Doubled.apply(x), torch.ones(3, requires_grad=True))
+    assert "autograd.Function" in report.skipped["eager's backward"]

@@ -1,0 +1,121 @@
+"""Other ways to run the reference: with scans as trees, in float64, and with its roundings watched."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracekern.context import ACTIVE, Evaluator
+from tracekern.elements import select
+from tracekern.operands import Leaves, Operands
+from tracekern.ref import log_depth
+from tracekern.testing.values import EPS, CheckError, argmax, finite, is_inexact, tensors_in, widened
+from tracekern.torch_internals import TorchDispatchMode, pytree
+
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+aten = torch.ops.aten
+
+
+def with_scan(scan: Callable[[Operands, bool, bool], Leaves], fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, for the oracle to run with `scan` in place of its loop."""
+
+    def reduce(operands: Operands) -> Leaves:
+        return [x.select(operands.dim, -1).clone() for x in scan(operands, False, False)]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        token = ACTIVE.set(Evaluator(scan, reduce))
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            ACTIVE.reset(token)
+
+    return run
+
+
+def _in_scan_order(operands: Operands, reverse: bool) -> list[Tensor]:
+    """The reset flags and then the leaves, with the scan along dim 0."""
+    reset = operands.leaves[0].new_zeros(operands.shape, dtype=torch.bool) if operands.reset is None else operands.reset
+    columns = [x.movedim(operands.dim, 0) for x in (reset, *operands.leaves)]
+    return [x.flip(0) for x in columns] if reverse else columns
+
+
+def tree_scan(operands: Operands, reverse: bool, exclusive: bool) -> Leaves:
+    def combine(left: Leaves, right: Leaves) -> list[Tensor]:
+        combined = operands.batched(left[1:], right[1:])
+        return [left[0] | right[0], *(select(right[0], x, y) for x, y in zip(right[1:], combined))]
+
+    reset, *_ = columns = _in_scan_order(operands, reverse)
+    if operands.init is not None:
+        columns = [torch.cat([first[None], x]) for first, x in zip((reset[0], *operands.init), columns)]
+    _, *states = log_depth.scan(combine, columns, 0)
+    if operands.init is not None:
+        states = [select(reset, first, x[:-1]) if exclusive else x[1:] for first, x in zip(operands.init, states)]
+    return [(x.flip(0) if reverse else x.clone()).movedim(0, operands.dim) for x in states]
+
+
+def checked_tree_scan(operands: Operands, reverse: bool, exclusive: bool) -> Leaves:
+    """First tries both bracketings of every three neighbours. Some combines are associative on ordered data only."""
+    reset, *leaves = _in_scan_order(operands, reverse)
+    a, b, c = ([x[part] for x in leaves] for part in (slice(-2), slice(1, -1), slice(2, None)))
+    left, right = operands.batched(operands.batched(a, b), c), operands.batched(a, operands.batched(b, c))
+    for values in zip(left, right, a, b, c):
+        x, y, *elements = (value[..., None].flatten(reset.ndim) for value in values)  # the entries of each element
+        differs = x != y
+        if is_inexact(x) and x.numel():  # this runs in float64, so an error of float32's size is no rounding error
+            scale = torch.stack([value.abs() for value in (x, *elements)]).amax((0, -1))[..., None]
+            differs = x.isfinite() & y.isfinite() & ((x - y).abs() > EPS * scale)
+        differs = differs.any(-1) & ~reset[1:-1] & ~reset[2:]
+        if differs.any():
+            at = argmax(differs)
+            shown = [", ".join(_show(leaf[at]) for leaf in each) for each in (a, b, c, left, right)]
+            raise CheckError(
+                "the combine is not associative: for a = ({}), b = ({}) and c = ({}), combine(combine(a, b), c) is"
+                " ({}) but combine(a, combine(b, c)) is ({})".format(*shown)
+            )
+    return tree_scan(operands, reverse, exclusive)
+
+
+def _show(element: Tensor) -> str:
+    return f"[{', '.join(map(_show, element))}]" if element.ndim else f"{element.item():.9g}"
+
+
+def _widen(x: Any) -> Any:
+    if isinstance(x, Tensor) and x.dtype in _WIDER:
+        return widened(x)
+    return _WIDER.get(x, x) if isinstance(x, torch.dtype) else x
+
+
+class Float64(TorchDispatchMode):
+    """Computes in float64 whatever is float32. Rounding to a half is part of a function's meaning, and stays."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.view.dtype:  # the bits are still those of a float32
+            x, dtype = args
+            return _widen(op(x.float() if x.dtype == torch.float64 and dtype.itemsize == 4 else x, dtype))
+        args, kwargs = pytree.tree_map(_widen, (args, kwargs or {}))
+        return pytree.tree_map(_widen, op(*args, **kwargs))
+
+
+class Rounding(TorchDispatchMode):
+    """Notes the coarsest intermediate behind each tensor, and shows the error that torch's own sums can have."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._epsilons: dict[int, float] = {}  # by storage, which views share; arguments have no entry
+
+    def coarsest(self, x: Tensor) -> float:
+        return self._epsilons.get(x.untyped_storage().data_ptr(), 0.0)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        computed = [x for x in tensors_in((args, kwargs)) if x.untyped_storage().data_ptr() in self._epsilons]
+        inherited = [max(self.coarsest(x), torch.finfo(x.dtype).eps) for x in computed if is_inexact(x)]
+        if op.overloadpacket in (aten.sum, aten.mean, aten.dot) and args[0].dtype in (*_WIDER, *_WIDER.values()):
+            x = args[0]  # no hook can bracket these differently, so move each term by a rounding error instead
+            jitter = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
+            args = (x + finite(x).to(x) * jitter * torch.finfo(x.dtype).eps, *args[1:])
+        result = op(*args, **(kwargs or {}))
+        if not op.is_view:
+            for x in tensors_in(result):
+                self._epsilons[x.untyped_storage().data_ptr()] = max(inherited, default=0.0)
+        return result
