@@ -1,18 +1,24 @@
 """The examples and the benchmark command run as a user runs them."""
 
 import json
+import os
 import runpy
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from conftest import HUNG_SECONDS
 
 from benchmarks import exact
 from benchmarks.__main__ import main
 from benchmarks.workloads import WORKLOADS
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+ROOT = Path(__file__).parents[1]
+SHARDED = ROOT / "examples/sharded.py"
+EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {SHARDED})
 SMALL_BENCHMARK = ["--device", "cpu", "--scale", "1e-5", "--workers", "0", "--peers", "torch"]
 
 
@@ -20,6 +26,15 @@ SMALL_BENCHMARK = ["--device", "cpu", "--scale", "1e-5", "--workers", "0", "--pe
 def test_example_runs_and_checks_itself(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     assert "triton: agrees with ref" in capsys.readouterr().out
+
+
+def test_sharded_example_runs_under_torchrun():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    command = [*torchrun, "--nproc-per-node", "2", SHARDED]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=HUNG_SECONDS)
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("agrees with one process") == 2
 
 
 def test_benchmark_checks_and_reports_every_workload(tmp_path, capsys):
