@@ -113,8 +113,12 @@ def ema(a, b, dim):
     return scan(affine, (a, b), dim)[1]
 
 
+def widened(x):
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def mingru(z, h, dim):
-    gate = torch.sigmoid(z.float() - 3)
+    gate = torch.sigmoid(widened(z) - 3)
     return ema(1 - gate, gate * h, dim).to(h.dtype)
 
 
@@ -125,7 +129,7 @@ def nerf(density, colour, dim):
 
 
 def selective_scan(u, dt, A, B, C):
-    step = F.softplus(dt.float() - 3)[:, :, None]
+    step = F.softplus(widened(dt) - 3)[:, :, None]
     state = ema(torch.exp(step * A[..., None]), step * u[:, :, None] * B[:, None], -1)
     return (state * C[:, None]).sum(2).to(u.dtype)
 

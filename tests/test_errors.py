@@ -87,9 +87,9 @@ def test_what_cannot_be_traced(text, fn):
     raises_at(fn, tk.TraceError, text, lambda: tk.jit(fn)(torch.ones(3, 4)))
 
 
-def test_a_scan_under_a_transform_inside_jit():
-    with pytest.raises(tk.UnsupportedError, match="from outside"):
-        tk.jit(torch.vmap(lambda row: tk.cumsum(row, 0)))(X)
+def test_autograd_through_a_scan_inside_jit():
+    with pytest.raises(tk.TraceError, match=r"use `torch\.func\.grad`"):
+        tk.jit(lambda x: torch.autograd.grad(tk.cumsum(x, 0).sum(), x))(torch.ones(3, requires_grad=True))
 
 
 def test_a_direct_call_names_its_own_line():

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -185,29 +184,6 @@ def test_a_custom_gradient_is_never_dropped():
         fn(x)
     assert fn(x.detach()).tolist() == [1, 1]
     assert torch.autograd.grad(fn(x, backend="ref").sum(), x)[0].tolist() == [1, 1]
-
-
-def test_kernels_refuse_a_call_that_needs_a_gradient(kernel_backend, device):
-    fn, x = tk.jit(ema, backend=kernel_backend), torch.ones(3, device=device)
-    weight = nn.Parameter(x.clone())
-
-    def dual():
-        with forward_ad.dual_level():
-            fn(x, x)
-            fn(x, forward_ad.make_dual(x.clone(), x))
-
-    with torch.no_grad():
-        assert fn(weight, x).tolist() == [1, 2, 3]
-    assert tk.jit(lambda x: x * weight.detach(), backend=kernel_backend)(x).tolist() == [1, 1, 1]
-    for call in (
-        lambda: fn(weight, x),
-        lambda: tk.jit(lambda x: x * weight, backend=kernel_backend)(x),
-        lambda: torch.func.grad(lambda x: fn(x, x).sum())(x),
-        lambda: torch.vmap(fn)(x[None], x[None]),
-        dual,
-    ):
-        with pytest.raises(tk.UnsupportedError, match="gradient"):
-            call()
 
 
 def test_a_first_call_under_activation_checkpointing():

@@ -56,6 +56,8 @@ class Scope:
 
 SCOPE: ContextVar[Scope] = ContextVar("scope")
 ACTIVE: ContextVar[Evaluator | None] = ContextVar("evaluator", default=None)
+# While a jitted function runs on DTensors, this takes the function and arguments of each jitted call inside it.
+ON_SHARDS: ContextVar[Callable[[Any, Any, Any], Any] | None] = ContextVar("on_shards", default=None)
 _FAULTS = (RuntimeError, LookupError, TypeError, ValueError, ArithmeticError, AttributeError, NameError, AssertionError)
 LOCK = threading.RLock()  # tracing and torch.compile's stance use state that all threads share
 

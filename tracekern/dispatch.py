@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 
 from tracekern import backends
+from tracekern.autodiff.calls import Differentiable, bits
+from tracekern.autodiff.derived import Backward, Derived, obstacle
 from tracekern.context import LOCK
 from tracekern.errors import ArgumentError, BackendError, UnsupportedError
 from tracekern.schedule.planning import Planning
@@ -21,6 +24,24 @@ MAX_TRACES_PER_LAYOUT = 64
 MAX_RUNNERS = 4096  # of one signature
 
 Run: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[float]], Any]
+
+
+class Target:
+    """Where and how a call is compiled."""
+
+    def __init__(self, backend: str | None, planning: Planning) -> None:
+        self.backend, self.planning = backend, planning
+        self.key = f"{backend} {planning!r}"  # a string keeps its hash
+
+
+def on_shards(fn: Any, args: Any, kwargs: Any, target: Target, otherwise: Callable[..., Any]) -> Any:
+    """Makes a call that reaches a DTensor, and leaves any other to `otherwise`."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        from tracekern import sharded  # slow to import
+
+        if sharded.reaches_dtensor(fn, args, kwargs):
+            return sharded.run(fn, args, kwargs, target.backend, target.planning)
+    return otherwise(fn, args, kwargs, target)
 
 
 def _store(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> None:
@@ -109,46 +130,89 @@ class Cache:
                 serves(trace)
             return Traced(call, entry, key, ints, trace)
 
-    def miss(self, fn: Any, args: Any, kwargs: Any, options: Hashable, name: str | None, planning: Planning) -> Any:
+    def call(self, fn: Any, args: Any, kwargs: Any, target: Target) -> Any:
+        for entry in self.entries:
+            if reading := entry.signature.read(fn, args, kwargs, target.key):
+                key, tensors, floats = reading
+                if run := entry.runs.get(key) or entry.runs.get(entry.full_key(key, floats)):
+                    return run(tensors, floats)
+                break
+        return on_shards(fn, args, kwargs, target, self._miss)
+
+    def _miss(self, fn: Any, args: Any, kwargs: Any, target: Target) -> Any:
         """Makes the call, and leaves a runner for the next one like it."""
 
         def backend_for(trace: Trace) -> backends.Backend:
-            backend = backends.get(name or ("triton" if trace.device.type == "cuda" else "eager"))
+            backend = backends.get(target.backend or ("triton" if trace.device.type == "cuda" else "eager"))
             if reason := backend.why_not(trace.device):
                 raise BackendError(f"the {backend.name!r} backend cannot run on {trace.device}: {reason}")
             return backend
 
         with LOCK:
-            traced = self.traced(fn, args, kwargs, options, lambda trace: hasattr(backend_for(trace), "lower"))
+            traced = self.traced(fn, args, kwargs, target.key, lambda trace: hasattr(backend_for(trace), "lower"))
             entry, key, call, backend = traced.entry, traced.key, traced.call, backend_for(traced.trace)
             for tensor in call.tensors:
                 check_tensor(tensor)
-            _check_gradients(traced, backend)
-            run = _with_results(traced, backend.bind(*traced.backend_arguments(), planning))
+            run = _with_results(traced, _runner(traced, backend, target))
             if traced.trace.pinned:
                 _store(entry.pinned, key, tuple({*entry.pinned.get(key, ()), *traced.trace.pinned}), MAX_RUNNERS)
             _store(entry.runs, entry.full_key(key, call.floats), run, MAX_RUNNERS)
         return run(call.tensors, call.floats)
 
 
-def _check_gradients(traced: Traced, backend: backends.Backend) -> None:
-    trace, settings = traced.trace, traced.key[0]
-    if backend.differentiable:
-        if trace.hidden_gradient is not None:
-            raise UnsupportedError(
-                "a trace would lose this line's own rule for gradients (an autograd.Function, or a write or a "
-                "forward-mode value under no_grad): move it out of the function, or use backend='ref'",
-                trace.hidden_gradient,
-            )
-    elif isinstance(settings, Ambient) and settings.transformed:
+def _derived(trace: Trace, kind: type[Derived]) -> tuple[Cache, Derived]:
+    return trace.derived.get(kind) or trace.derived.setdefault(kind, (Cache(), kind(trace)))
+
+
+def _compiled(trace: Trace, target: Target, kind: type[Derived]) -> Callable[..., Any]:
+    cache, fn = _derived(trace, kind)
+    return lambda *args: cache.call(fn, args, {}, target)
+
+
+def _runner(traced: Traced, backend: backends.Backend, target: Target) -> backends.Runner:
+    """The backend's runner, under whatever autograd and torch.func need for this call."""
+    trace, sizes, tensors = traced.backend_arguments()
+    bind = partial(backend.bind, trace, sizes, tensors, target.planning)
+    settings: Ambient | None = traced.key[0]
+    transformed = settings is not None and (settings.transformed or any(map(has_tangent, tensors)))
+    if not (transformed or any(trace.differentiable)):
+        return bind()
+    _check_gradients(trace, backend)
+    if backend.differentiable and (obstacle(trace) or (settings and settings.forward_mode)):
+        return bind()
+    call = Differentiable(trace, partial(_compiled, trace, target))
+    return call.transformed if transformed else call.recorded(bind(), bits([x.requires_grad for x in tensors]))
+
+
+def _check_gradients(trace: Trace, backend: backends.Backend) -> None:
+    if trace.hidden_gradient is not None:
         raise UnsupportedError(
-            f"the {backend.name!r} backend cannot run under torch.func's gradients or vmap: use backend='eager'"
+            "a trace would lose this line's own rule for gradients (an autograd.Function, or a write or a "
+            "forward-mode value under no_grad): move it out of the function, or use backend='ref'",
+            trace.hidden_gradient,
         )
-    elif trace.needs_gradient or (settings and any(has_tangent(traced.call.tensors[i]) for i in trace.tensors)):
+    if not backend.differentiable and (node := obstacle(trace)):
         raise UnsupportedError(
-            f"this call needs a gradient, which the {backend.name!r} backend cannot compute: "
-            "use backend='eager', or call it under torch.no_grad()"
+            f"the {backend.name!r} backend has no gradients or vmap for `{node.target.overloadpacket.__name__}`: "
+            "use backend='eager', or call it under torch.no_grad()",
+            node.meta.get("location"),
         )
+
+
+def traced_backward(traced: Traced, backend: backends.Backend) -> Traced:
+    """The backward of a call, for a contiguous cotangent of each result that requires a gradient."""
+    trace, _, tensors = traced.backend_arguments()
+    if not any(trace.differentiable):
+        raise ArgumentError("no result requires a gradient: call `requires_grad_()` on the inputs that should get one")
+    _check_gradients(trace, backend)
+    cotangents = tuple(
+        torch.empty(shape, dtype=x.dtype, device=trace.device) if needed else None
+        for x, shape, needed in zip(trace.outputs, trace.output_shapes(traced.ints), trace.differentiable)
+    )
+    floats, needed = [traced.call.floats[i] for i in trace.floats], bits([x.requires_grad for x in tensors])
+    cache, fn = _derived(trace, Backward)
+    with torch.no_grad():
+        return cache.traced(fn, (tuple(tensors), floats, cotangents, needed), {})
 
 
 def _with_results(traced: Traced, runner: backends.Runner) -> Run:

@@ -6,16 +6,18 @@ import functools
 from collections.abc import Callable
 from typing import Any, overload
 
+import torch
+
 from tracekern import backends
-from tracekern.context import ACTIVE
-from tracekern.dispatch import Cache
+from tracekern.context import ACTIVE, ON_SHARDS
+from tracekern.dispatch import Cache, Target, on_shards, traced_backward
 from tracekern.errors import ArgumentError, BackendError
 from tracekern.graph import Graph
 from tracekern.ref import oracle
 from tracekern.schedule.options import Schedule
 from tracekern.schedule.planning import Planning
 
-_active = ACTIVE.get
+_active, _on_shards = ACTIVE.get, ON_SHARDS.get
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,35 +45,39 @@ class Jitted:
         self._cache = _cache_for(fn)
         functools.update_wrapper(self, fn, updated=())
         self.backend, self.planning = backend, Planning(schedule, autotune)
-        self._planning_key = repr(self.planning)  # a string keeps its hash
+        self._targets = {name: Target(name, self.planning) for name in (None, *backends.NAMES)}
 
     def __call__(self, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
         fn = self.__wrapped__
         if _active() is not None:
             return fn(*args, **kwargs)
+        if (inner_call := _on_shards()) is not None:
+            return inner_call(fn, args, kwargs)
         if backend is None:
             backend = self.backend
         elif backend not in backends.NAMES:
             backends.check_name(backend)
         if backend == "ref":
-            return oracle.run(fn, args, kwargs)
-        options = (backend, self._planning_key)
-        for entry in self._cache.entries:
-            if reading := entry.signature.read(fn, args, kwargs, options):
-                key, tensors, floats = reading
-                if run := entry.runs.get(key) or entry.runs.get(entry.full_key(key, floats)):
-                    return run(tensors, floats)
-                break
-        return self._cache.miss(fn, args, kwargs, options, backend, self.planning)
+            return on_shards(fn, args, kwargs, self._targets[backend], lambda *_: oracle.run(fn, args, kwargs))
+        return self._cache.call(fn, args, kwargs, self._targets[backend])
 
     def lower(self, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
         """The kernels that a GPU backend would run for these arguments, which may be CPU or meta tensors."""
+        found = self._kernel_backend(backend)
+        return found.lower(*self._cache.traced(self.__wrapped__, args, kwargs).backend_arguments(), self.planning)
+
+    def lower_backward(self, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
+        """As `lower`, for the gradients of the inputs that require one, given a cotangent of every result."""
+        found = self._kernel_backend(backend)
+        with torch.enable_grad():
+            backward = traced_backward(self._cache.traced(self.__wrapped__, args, kwargs), found)
+        return found.lower(*backward.backend_arguments(), self.planning)
+
+    def _kernel_backend(self, backend: str | None) -> Any:
         name = backend or self.backend or "triton"
-        lower = None if name == "ref" else getattr(backends.get(name), "lower", None)
-        if lower is None:
+        if name == "ref" or not hasattr(backends.get(name), "lower"):
             raise BackendError(f"the {name!r} backend runs PyTorch's ops and has no kernels to lower: name a GPU one")
-        traced = self._cache.traced(self.__wrapped__, args, kwargs)
-        return lower(*traced.backend_arguments(), self.planning)
+        return backends.get(name)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -88,6 +94,9 @@ class _Method(functools.partial[Any]):
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.func.lower(*self.args, *args, **kwargs)
+
+    def lower_backward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.func.lower_backward(*self.args, *args, **kwargs)
 
 
 @overload

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from tracekern.autodiff.segments import segment_ends as traced_segment_ends
 from tracekern.errors import ArgumentError, BadIndexError
 from tracekern.jitted import jit
 from tracekern.operands import Leaves, Operands, prepare
 from tracekern.ref.segments import segment_ends
 from tracekern.scans import _check_flags, _evaluator
 from tracekern.torch_internals import pytree
-from tracekern.trace.primitives import SEGMENT_ENDS
 from tracekern.trace.scans import EVALUATOR
 from tracekern.translate.combines import extreme, position_dtype
 
@@ -68,7 +68,7 @@ def _segment_reduce(combine: Any, xs: Any, ids: torch.Tensor, segments: torch.Te
     starts = ids != torch.constant_pad_nd(ids, (1, 0), -1)[:-1]
     reset = starts[(slice(None),) + (None,) * (first.ndim - 1)].expand(first.shape)
     states = _evaluator().scan(replace(operands, init=None, reset=reset), False, False)
-    ends = SEGMENT_ENDS if _evaluator() is EVALUATOR else segment_ends
+    ends = traced_segment_ends if _evaluator() is EVALUATOR else segment_ends
     return operands.results(ends(list(states), ids, fills, combine == "mean"))
 
 

@@ -1,7 +1,8 @@
 """The private parts of torch that tracekern uses. They are imported here and nowhere else."""
 
 # ruff: noqa: F401
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,8 +12,7 @@ from torch._C import _DisableAutocast as disable_autocast
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _is_fwd_grad_enabled as is_forward_grad_enabled
 from torch._C import _len_torch_function_stack as count_function_modes
-from torch._C._autograd import _top_saved_tensors_default_hooks as current_saved_tensor_hooks
-from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor, unwrap_if_dead
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as suspend_transforms
@@ -71,3 +71,25 @@ def load_cubin(path: str, entry: str, shared_bytes: int, device: torch.device) -
     launcher = torch._C._StaticCudaLauncher
     *_, function, _registers, _spills = launcher._load_kernel(path, entry, shared_bytes, device.index)
     return launcher._launch_kernel, function
+
+
+def is_autograds_own_detach() -> bool:
+    """In a dispatch mode: whether a `detach` only saves or restores a tensor. Such a one skips the dispatcher."""
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)
+
+
+@contextmanager
+def suspend_saved_tensor_hooks() -> Iterator[None]:
+    autograd, suspended = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        suspended.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(suspended):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def stall_stream(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 
+from tracekern.autodiff.folds import aligned
 from tracekern.backends import Runner
 from tracekern.context import explained
 from tracekern.elements import mapped
@@ -32,7 +33,7 @@ def _fold(leaves: Leaves, captured: Leaves, numbers: Sequence[Any], key: int) ->
     fold = FOLDS[key]
     dim, rank = fold.dim, leaves[0].ndim
     if fold.rank is None:
-        captured = [x[(None,) * (rank - 1 - x.ndim)].unsqueeze(dim) if x.ndim else x for x in captured]
+        captured = [aligned(fold, x, rank) for x in captured]
     program = _program(fold.combine)
 
     def single(left: Leaves, right: Leaves) -> list[torch.Tensor]:
@@ -78,19 +79,23 @@ LIBRARY.impl("fold", _fold, "CompositeExplicitAutograd")
 LIBRARY.impl("tiles", _tiles, "CompositeExplicitAutograd")
 LIBRARY.impl("segment_ends", segment_ends, "CompositeExplicitAutograd")
 
+# A trace's ops, where they must also take tensors that are batched, need gradients, or have other strides.
+FOR_ANY_TENSOR: dict[Any, Callable[..., Any]] = {
+    _aten.sym_size.int: torch.Tensor.size,  # which has no rule for vmap
+    _aten.sym_numel.default: torch.Tensor.numel,
+    _aten.copy.default: _copy,  # which has no derivative
+    _aten.view.default: torch.reshape,
+    _aten._unsafe_view.default: torch.reshape,
+}
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    **FOR_ANY_TENSOR,
     FOLD: _fold,
     TILES: _tiles,
     TAKE: torch.index_select,
     SEGMENT_ENDS: segment_ends,
     **LAST_WRITE_WINS,
-    _aten.sym_size.int: torch.Tensor.size,  # which has no rule for vmap
     _aten.slice_scatter.default: _slice_scatter,  # whose rule for vmap does not clamp the bounds
-    _aten.copy.default: _copy,  # which has no derivative
     _aten._fused_rms_norm.default: _fused_rms_norm,
-    # A real tensor's strides may differ from those that tracing saw, and only views depend on them.
-    _aten.view.default: torch.reshape,
-    _aten._unsafe_view.default: torch.reshape,
     **{op: partial(repeatable, op) for op in ACCUMULATING},
 }
 

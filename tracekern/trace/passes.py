@@ -73,6 +73,8 @@ def lift_constants(module: fx.GraphModule, mode: FakeTensorMode) -> list[torch.T
 def stop_gradients(module: fx.GraphModule) -> None:
     """A graph has no grad mode, so an op that ran without gradients gets detached operands."""
     for node in list(module.graph.nodes):
+        if node.meta.get("saves") and node.target is _aten.detach.default:
+            node.target = _aten.alias.default
         for source in node.all_input_nodes if node.meta.get("no_grad") else ():
             if isinstance(source.meta.get("val"), torch.Tensor):
                 with module.graph.inserting_before(node):

@@ -6,19 +6,21 @@ functionalized with everything else, and what it computes from captured values a
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import fx
+
+from tracekern.elements import OnStandIns
 
 
 @dataclass(frozen=True, eq=False)
 class Fold:
     """A scan or reduction over leaves of one shape, along a dim that is not empty."""
 
-    combine: fx.GraphModule  # takes left leaves, right leaves, captured tensors, then captured numbers
+    combine: Any  # in a trace, a module that takes left leaves, right leaves, captured tensors, then captured numbers
     name: str
     identity: int | None
     rank: int | None  # how many dims come before the elements', unless all elements are scalars
@@ -26,6 +28,7 @@ class Fold:
     reduces: bool
     reverse: bool
     exclusive: bool  # the first position is undefined
+    segmented: bool = False  # the last leaf is true where the combine returns its right side
 
 
 # An op's arguments cannot be Python objects, so `fold` takes a key. The module that calls it owns the Fold.
@@ -35,7 +38,7 @@ LIBRARY = torch.library.Library("tracekern", "FRAGMENT")
 LIBRARY.define("element(Tensor leaf, int? rank) -> Tensor")
 LIBRARY.define(
     "open_fold(Tensor[] leaves, Tensor[] elements, Tensor[] combined, str name, int? identity, int? rank, int dim, "
-    "bool reduces, bool reverse, bool exclusive) -> Tensor[]"
+    "bool reduces, bool reverse, bool exclusive, bool segmented) -> Tensor[]"
 )
 LIBRARY.define("fold(Tensor[] leaves, Tensor[] captured, Scalar[] numbers, int key) -> Tensor[]")
 LIBRARY.define("segment_ends(Tensor[] states, Tensor ids, Tensor[] fills, bool mean) -> Tensor[]")
@@ -45,6 +48,15 @@ FOLD = torch.ops.tracekern.fold.default
 SEGMENT_ENDS = torch.ops.tracekern.segment_ends.default  # of a scan that restarts with each id: see `ref.segments`
 
 
+def record_fold(how: Fold, leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Adds a fold to the trace. Its combine is a function of the left leaves and the right ones."""
+    elements = [ELEMENT(x, how.rank) for x in (*leaves, *leaves)]
+    with nullcontext() if how.rank is None else OnStandIns():
+        combined = how.combine(*[x.clone() for x in elements])  # it may work in place
+    options = how.name, how.identity, how.rank, how.dim, how.reduces, how.reverse, how.exclusive, how.segmented
+    return OPEN_FOLD(list(leaves), elements, list(combined), *options)
+
+
 @torch.library.register_fake(ELEMENT, lib=LIBRARY)
 def _element(leaf: torch.Tensor, rank: int | None) -> torch.Tensor:
     return leaf.new_empty([1] if rank is None else leaf.shape[rank:])
@@ -52,7 +64,7 @@ def _element(leaf: torch.Tensor, rank: int | None) -> torch.Tensor:
 
 @torch.library.register_fake(OPEN_FOLD, lib=LIBRARY)
 def _open_fold(leaves: Sequence[torch.Tensor], *others: Any) -> list[torch.Tensor]:
-    *_, dim, reduces, _, _ = others
+    *_, dim, reduces, _, _, _ = others
     return [x.new_empty([size for d, size in enumerate(x.shape) if not (reduces and d == dim)]) for x in leaves]
 
 
@@ -62,7 +74,7 @@ def _segment_ends(states: Any, ids: torch.Tensor, fills: Sequence[torch.Tensor],
 
 
 def _refuse_backward(context: Any, *gradients: Any) -> None:
-    raise NotImplementedError("a gradient through a scan cannot be taken inside `jit`: take it outside")
+    raise NotImplementedError("inside `jit`, only torch.func can take a gradient through a scan: use `torch.func.grad`")
 
 
 # With these, a traced result requires a gradient exactly when the real one would.

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from tracekern.graph import Graph
-from tracekern.torch_internals import disable_autocast, disable_current_modes
+from tracekern.torch_internals import disable_autocast, disable_current_modes, pytree
 from tracekern.trace.results import Results
 from tracekern.trace.symbols import Symbols
 
@@ -31,9 +31,10 @@ class Trace:
     pinned: dict[int, str]  # the repr of each float on whose value it depends
     results: Results
     output_devices: Sequence[torch.device]  # where PyTorch would leave each output
-    needs_gradient: bool
+    differentiable: Sequence[bool]  # whether each output requires a gradient
     hidden_gradient: str | None  # the user's line whose own rule for gradients the module lacks
     traced_floats: Sequence[float]
+    derived: dict[Any, Any] = field(default_factory=dict, repr=False)  # what is compiled from it, such as a backward
     _guard_count: int = field(default=-1, init=False)
     _guards: Callable[..., list[Any]] = field(init=False, repr=False)
 
@@ -58,6 +59,15 @@ class Trace:
             return all(self._guards(ints, floats))
         except ZeroDivisionError:  # an earlier guard, which rules that out, has failed
             return False
+
+    @cached_property
+    def outputs(self) -> list[torch.Tensor]:
+        """Fake ones."""
+        return [node.meta["val"] for node in pytree.tree_leaves(self.module.graph.output_node().args)]
+
+    def output_shapes(self, ints: Sequence[int]) -> list[list[int]]:
+        shapes = [[getattr(getattr(size, "node", None), "expr", size) for size in x.shape] for x in self.outputs]
+        return [self.symbols.evaluator(shape)(ints, self.traced_floats) for shape in shapes]
 
     def sizes(self, ints: Sequence[int]) -> dict[sympy.Symbol, int]:
         return dict(zip(self.symbols.ints, ints))

@@ -1,27 +1,28 @@
 """Traces scans and reductions. `init` and `reset` become ordinary ops and leaves here, so no backend knows them."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from tracekern.autodiff.closures import closed
+from tracekern.autodiff.folds import fold
 from tracekern.context import Evaluator
-from tracekern.elements import OnStandIns, select
-from tracekern.errors import UnsupportedError
+from tracekern.elements import select
 from tracekern.operands import FlatCombine, Leaves, Operands
 from tracekern.torch_internals import are_transforms_active
-from tracekern.trace.primitives import ELEMENT, OPEN_FOLD
+from tracekern.trace.primitives import Fold, record_fold
 
 
 def _fold(operands: Operands, combine: FlatCombine, leaves: Leaves, *flags: bool) -> Leaves:
-    if are_transforms_active():
-        raise UnsupportedError("inside `jit`, a scan cannot be under a torch.func transform: transform it from outside")
-    left, right = ([ELEMENT(x, operands.rank) for x in leaves] for _ in range(2))
-    with nullcontext() if operands.rank is None else OnStandIns():
-        combined = combine([x.clone() for x in left], [x.clone() for x in right])  # a combine may work in place
-    options = operands.name, operands.identity, operands.rank, operands.dim
-    return OPEN_FOLD(list(leaves), left + right, combined, *options, *flags)
+    def unpacked(*elements: torch.Tensor) -> Leaves:
+        return combine(elements[: len(leaves)], elements[len(leaves) :])
+
+    how = Fold(unpacked, operands.name, operands.identity, operands.rank, operands.dim, *flags)
+    if not are_transforms_active():
+        return record_fold(how, leaves)
+    function, captured = closed(unpacked, leaves, operands.rank)
+    return fold(replace(how, combine=function), leaves, captured)
 
 
 def _pairwise(operands: Operands, combine: FlatCombine, left: Leaves, right: Leaves) -> Leaves:
@@ -33,7 +34,7 @@ def _pairwise(operands: Operands, combine: FlatCombine, left: Leaves, right: Lea
 
 def _combine_unless(skip: torch.Tensor, combine: FlatCombine, left: Leaves, right: Leaves) -> list[torch.Tensor]:
     """`right` where `skip` is true, and elsewhere `combine(left, right)`."""
-    if torch.is_grad_enabled() and any(x.requires_grad for x in (*left, *right)):
+    if torch.is_grad_enabled() and (are_transforms_active() or any(x.requires_grad for x in (*left, *right))):
         # A skipped combine still gets a zero gradient, which a NaN among its operands would turn into a NaN.
         sides = [[torch.where(skip, r.detach(), x) for x, r in zip(side, right)] for side in (left, right)]
     else:
@@ -41,7 +42,7 @@ def _combine_unless(skip: torch.Tensor, combine: FlatCombine, left: Leaves, righ
     return [torch.where(skip, x, y) for x, y in zip(right, combine(*sides))]
 
 
-def _segmented(combine: FlatCombine, left: Leaves, right: Leaves) -> list[torch.Tensor]:
+def segmented(combine: FlatCombine, left: Leaves, right: Leaves) -> list[torch.Tensor]:
     """The last leaf says whether a span holds a reset."""
     return [*_combine_unless(right[-1], combine, left[:-1], right[:-1]), left[-1] | right[-1]]
 
@@ -58,7 +59,7 @@ def _scan(operands: Operands, reverse: bool, exclusive: bool) -> Leaves:
             heads = _pairwise(operands, operands.combine, left, right)
         else:
             flag = reset.select(dim, -1 if reverse else 0)
-            heads = _pairwise(operands, partial(_segmented, operands.combine), [*left, flag], [*right, flag])
+            heads = _pairwise(operands, partial(segmented, operands.combine), [*left, flag], [*right, flag])
         leaves = [select(first, head.unsqueeze(dim), x) for head, x in zip(heads, leaves)]
     elif init is not None and operands.identity is None:
         # With the scanned dim in front, `init` and captured tensors broadcast as they do against a slice.
@@ -69,8 +70,8 @@ def _scan(operands: Operands, reverse: bool, exclusive: bool) -> Leaves:
     if reset is None:
         results = _fold(operands, operands.combine, leaves, False, reverse, exclusive)
     else:
-        combine = partial(_segmented, operands.combine)
-        results = _fold(operands, combine, [*leaves, reset], False, reverse, exclusive)[:-1]
+        combine = partial(segmented, operands.combine)
+        results = _fold(operands, combine, [*leaves, reset], False, reverse, exclusive, True)[:-1]
     if init is not None and exclusive:
         starts = first if reset is None else first | reset
         results = [select(starts, filler.unsqueeze(dim), x) for filler, x in zip(init, results)]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from inspect import isfunction
 from types import CellType
@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
+from tracekern.autodiff.named import UNDER_TRANSFORMS
+from tracekern.autodiff.products import is_continuous
 from tracekern.context import ReadOnlyInputs, Scope, evaluating, explained, raised_at, value_dependence
 from tracekern.errors import TraceError, TracekernError, user_location
 from tracekern.tiles.outline import outline_bodies
@@ -20,13 +21,16 @@ from tracekern.torch_internals import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
-    current_saved_tensor_hooks,
+    are_transforms_active,
     disable_autocast,
     disable_current_modes,
     enable_python_dispatcher,
+    is_autograds_own_detach,
     is_fake,
     is_forward_grad_enabled,
     pytree,
+    set_forward_grad_enabled,
+    suspend_saved_tensor_hooks,
     suspend_transforms,
 )
 from tracekern.trace import passes
@@ -80,7 +84,7 @@ class _Tracer:
         self.forward_mode = settings.forward_mode
         self.layouts, self.ints = describe([resolved(x) for x in call.tensors])
         if settings.transformed:  # under `vmap`, a tensor does not tell whether it needs a gradient
-            self.layouts = tuple(x._replace(requires_grad=x.dtype.is_floating_point) for x in self.layouts)
+            self.layouts = tuple(x._replace(requires_grad=is_continuous(x.dtype)) for x in self.layouts)
         self.outputs: list[torch.Tensor] = []
 
     def run(self) -> Trace:
@@ -103,8 +107,9 @@ class _Tracer:
                 torch.inference_mode(False),
                 torch.set_grad_enabled(self.grad_enabled),
                 enable_python_dispatcher(),
-                # Activation checkpointing counts the tensors that are saved, and must not see the fake ones.
-                saved_tensors_hooks(torch.detach, lambda x: x) if current_saved_tensor_hooks(False) else nullcontext(),
+                set_forward_grad_enabled(True),
+                torch.autograd.set_multithreading_enabled(False),  # a backward that is traced stays on this thread
+                suspend_saved_tensor_hooks(),  # activation checkpointing counts the tensors that are saved
             ):
                 yield
         except DataDependentOutputException as error:
@@ -170,7 +175,7 @@ class _Tracer:
                 module.graph.erase_node(node)
         module.recompile()
         count, first_float = len(call.tensors), len(call.tensors) + len(constants)
-        needs_gradient = self.grad_enabled and any(x.requires_grad for x in self.outputs)
+        differentiable = [(self.grad_enabled and x.requires_grad) for x in self.outputs]
         name = getattr(call.fn, "__name__", type(call.fn).__name__).lstrip("_")
         return Trace(
             name=name if name.isidentifier() else "fn",
@@ -183,8 +188,8 @@ class _Tracer:
             pinned={i: repr(call.floats[i]) for i in self.pinned},
             results=self.results,
             output_devices=[x.device for x in self.outputs],
-            needs_gradient=needs_gradient,
-            hidden_gradient=self.recorder.hidden_gradient if needs_gradient or self.transformed else None,
+            differentiable=differentiable,
+            hidden_gradient=self.recorder.hidden_gradient if any(differentiable) or self.transformed else None,
             traced_floats=call.floats,
         )
 
@@ -209,6 +214,9 @@ class _Recorder(ReadOnlyInputs):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if op.namespace == "prim":
+            return result
+        if op is torch.ops.aten.detach.default and is_autograds_own_detach():
+            passes.tag_new_nodes(location=None, saves=True)  # which stops no gradient
             return result
         location, mutable = user_location(), op._schema.is_mutable
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
@@ -245,6 +253,10 @@ class _HiddenTensors(TorchFunctionMode):
         if func == torch.Tensor.grad.__get__:  # type: ignore[union-attr]
             raise TraceError("a traced tensor has no `.grad`: pass the gradient as an argument")
         kwargs = kwargs or {}
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            func = torch.detach  # or it would look like autograd saving the tensor
+        elif are_transforms_active() and kwargs.keys() <= {"dim", "keepdim", "dtype"}:
+            func = UNDER_TRANSFORMS.get(func, func)
         is_constant = func is torch.ops.aten.lift_fresh.default
         if not is_constant and any(
             isinstance(x, torch.Tensor) and self.fake(x) is not x for x in pytree.tree_leaves((args, kwargs))

@@ -113,7 +113,7 @@ class Builder:
             return self.emit(primitive, [first.stored(), *rest], dtype, ()).expand(shape)
         if primitive == "where" and operands[0].constant is not None:
             return operands[1 if operands[0].constant else 2].expand(shape)
-        if primitive == "where" and same_constant(operands[1:]):
+        if primitive == "where" and (same_constant(operands[1:]) or operands[1].atom is operands[2].atom):
             return operands[1].expand(shape)
         if (neutral := _neutral(primitive, dtype)) is not None:
             for kept, other in [operands] if primitive in ("sub", "div") else [operands, operands[::-1]]:

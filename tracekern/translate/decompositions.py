@@ -13,6 +13,12 @@ _prelu_kernel threshold _safe_softmax
 binary_cross_entropy_with_logits huber_loss mse_loss nll_loss_forward smooth_l1_loss soft_margin_loss
 count_nonzero dist nansum norm trace
 channel_shuffle diag_embed linalg_cross narrow_copy pixel_shuffle pixel_unshuffle rot90
+slice_backward select_backward diagonal_backward unfold_backward embedding_dense_backward
+sigmoid_backward tanh_backward softplus_backward threshold_backward silu_backward gelu_backward elu_backward
+glu_backward hardsigmoid_backward hardswish_backward hardtanh_backward leaky_relu_backward log_sigmoid_backward
+logit_backward mish_backward _prelu_kernel_backward _softmax_backward_data _log_softmax_backward_data
+native_layer_norm_backward native_group_norm_backward
+huber_loss_backward mse_loss_backward nll_loss_backward smooth_l1_loss_backward soft_margin_loss_backward
 """
 
 DECOMPOSITIONS: dict[Any, Rule] = get_decompositions([find_op(name) for name in _NAMES.split()])

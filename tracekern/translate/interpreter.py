@@ -125,7 +125,7 @@ def _check_supported(site: Site) -> None:
         raise site.unsupported("it is not a tensor op; write it with plain ops, such as `torch.where`")
     if site.op._schema.is_mutable:
         raise site.unsupported("it writes to an argument; use an op that returns its result")
-    if torch.Tag.nondeterministic_seeded in site.op.tags and _draws_random_numbers(site):
+    if draws_random_numbers(site.op, site.args, site.kwargs):
         raise site.unsupported("it is random; draw the numbers outside the function and pass them in")
     sizes: list[Any] = [size for x in tensors_in(site.result) for size in x.shape]
     known = all(isinstance(size, int) or size.node.has_hint() for size in sizes)
@@ -137,11 +137,13 @@ def _check_supported(site: Site) -> None:
         raise site.unsupported("its result is not a strided tensor; convert it outside the function")
 
 
-def _draws_random_numbers(site: Site) -> bool:
+def draws_random_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Attention and recurrent layers are tagged as random for their dropout, which is usually off."""
-    for position, argument in enumerate(site.op._schema.arguments):
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    for position, argument in enumerate(op._schema.arguments):
         if argument.name in ("dropout_p", "dropout"):
-            given = site.args[position] if position < len(site.args) else site.kwargs.get(argument.name)
+            given = args[position] if position < len(args) else kwargs.get(argument.name)
             return bool(given)
     return True
 

@@ -1,0 +1,84 @@
+"""The functions that are derived from a trace. Each runs its ops again, while it is itself being traced."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tracekern.autodiff.folds import fold
+from tracekern.autodiff.named import STAND_INS
+from tracekern.autodiff.products import dense, jvp, sparse, vjp
+from tracekern.autodiff.segments import segment_ends
+from tracekern.ref.eager import FOR_ANY_TENSOR
+from tracekern.tiles.primitives import TILES
+from tracekern.torch_internals import disable_autocast, pytree
+from tracekern.trace import Trace
+from tracekern.trace.primitives import FOLD, FOLDS, SEGMENT_ENDS
+from tracekern.translate.interpreter import draws_random_numbers
+
+
+def _fold(leaves: Sequence[Tensor], captured: Sequence[Tensor], numbers: Sequence[Any], key: int) -> list[Tensor]:
+    how = FOLDS[key]
+    return fold(replace(how, combine=lambda *tensors: replay(how.combine, *tensors, *numbers)), leaves, captured)
+
+
+_REPLACEMENTS = FOR_ANY_TENSOR | STAND_INS | {FOLD: _fold, SEGMENT_ENDS: segment_ends}
+
+
+def replay(module: fx.GraphModule, *inputs: Any) -> list[Tensor]:
+    values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in module.graph.nodes:
+        if node.op == "call_function":
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = _REPLACEMENTS.get(node.target, node.target)(*args, **kwargs)
+    return [values[node] for node in pytree.tree_leaves(module.graph.output_node().args)]
+
+
+def obstacle(trace: Trace) -> Any:
+    """A node that cannot be run again, if there is one: it draws random numbers, or its tiles belong to this trace."""
+    for node in trace.module.graph.nodes:
+        if node.target is TILES or draws_random_numbers(node.target, node.args, node.kwargs):
+            return node
+    return None
+
+
+class Derived:
+    """Takes the trace's tensors and floats, then arguments of its own."""
+
+    suffix = ""
+
+    def __init__(self, trace: Trace) -> None:
+        self.module, self.__name__ = trace.module, trace.name + self.suffix
+
+    def __call__(self, tensors: Sequence[Tensor], floats: Sequence[float], *others: Any) -> Sequence[Tensor | None]:
+        with disable_autocast():  # the trace already holds its casts
+            return tuple(self.compute(lambda *tensors: replay(self.module, *tensors, *floats), tensors, *others))
+
+    def compute(self, function: Any, tensors: Sequence[Tensor], *others: Any) -> Sequence[Tensor | None]:
+        return function(*tensors)
+
+
+class Backward(Derived):
+    suffix = "_backward"
+
+    def compute(self, function: Any, tensors: Sequence[Tensor], *others: Any) -> Sequence[Tensor | None]:
+        cotangents, needed = others
+        wanted = [position for position in range(len(tensors)) if needed >> position & 1]
+        return dense(vjp(function, tensors, wanted, sparse(cotangents)), len(tensors))
+
+
+class Tangent(Derived):
+    suffix = "_tangent"
+
+    def compute(self, function: Any, tensors: Sequence[Tensor], *others: Any) -> Sequence[Tensor | None]:
+        tangents, count = others
+        return dense(jvp(function, tensors, sparse(tangents)), count)
+
+
+class Batched(Derived):
+    suffix = "_batched"
+
+    def compute(self, function: Any, tensors: Sequence[Tensor], *others: Any) -> Sequence[Tensor | None]:
+        return torch.vmap(function, others)(*tensors)

@@ -1,0 +1,106 @@
+"""Stand-ins for the ops whose own gradients divide, branch on values, or scatter. Each has its op's values and ties."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracekern.autodiff.folds import fold
+from tracekern.autodiff.products import is_continuous
+from tracekern.autodiff.steps import restarting
+from tracekern.operands import accumulator
+from tracekern.trace.primitives import Fold
+
+_aten = torch.ops.aten
+
+
+def _by(op: Callable[..., Tensor], dim: int, identity: int | None = None, reduces: bool = False) -> Fold:
+    return Fold(lambda left, right: [op(left, right)], op.__name__, identity, None, dim, reduces, False, False)
+
+
+def _is_plain(x: Tensor) -> bool:
+    return is_continuous(x) and x.ndim > 0 and all(size > 0 for size in x.shape)
+
+
+def _folded(how: Fold, x: Tensor) -> Tensor:
+    return fold(how, [x.to(accumulator(x.dtype))])[0].to(x.dtype)
+
+
+def _positions(x: Tensor, dim: int) -> Tensor:
+    return torch.arange(x.shape[dim], device=x.device)[(slice(None),) + (None,) * (x.ndim - 1 - dim % x.ndim)]
+
+
+def cumprod(x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    if not _is_plain(cast := x.to(dtype or x.dtype)):
+        return _aten.cumprod(x, dim, dtype=dtype)
+    return _folded(_by(torch.mul, dim % x.ndim, identity=1), cast)
+
+
+def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    if dim is None:
+        return prod(x.reshape(math.prod(x.shape)), 0, dtype=dtype)
+    if not _is_plain(cast := x.to(dtype or x.dtype)):
+        return _aten.prod(x, dim, keepdim, dtype=dtype)
+    result = _folded(_by(torch.mul, dim % x.ndim, reduces=True), cast)
+    return result.unsqueeze(dim % x.ndim) if keepdim else result
+
+
+def logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    if not _is_plain(x) or x.is_complex():
+        return _aten.logcumsumexp(x, dim)
+    return _folded(_by(torch.logaddexp, dim % x.ndim), x)
+
+
+def _left(left: Tensor, right: Tensor) -> Tensor:
+    return left
+
+
+def running_extreme(op: Any, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Each record holds until the next one."""
+    if not _is_plain(x):
+        return op(x, dim)
+    indices = op(x.detach(), dim)[1]
+    leaves = [x.to(accumulator(x.dtype)), indices == _positions(x, dim)]
+    return fold(restarting(_by(_left, dim % x.ndim), 1), leaves)[0].to(x.dtype), indices
+
+
+def _extreme(op: Any, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    if not _is_plain(x):
+        return op(x, dim, keepdim)
+    indices = op(x.detach(), dim, True)[1]
+    values = torch.where(indices == _positions(x, dim), x, 0).sum(dim, keepdim)
+    return values, indices if keepdim else indices.squeeze(dim)
+
+
+def _rms_norm(x: Tensor, shape: Any, weight: Tensor | None, eps: Any) -> tuple[Tensor, Tensor]:
+    """The trace holds garbage for the sizes in `shape`."""
+    wide = x.to(accumulator(x.dtype))
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    scale = (wide.square().mean(tuple(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    return (wide * scale if weight is None else wide * scale * weight).to(x.dtype), scale
+
+
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    _aten.cumprod.default: cumprod,
+    _aten.prod.default: prod,
+    _aten.prod.dim_int: prod,
+    _aten.logcumsumexp.default: logcumsumexp,
+    **{op: partial(running_extreme, op) for op in (_aten.cummax.default, _aten.cummin.default)},
+    **{op: partial(_extreme, op) for op in (_aten.max.dim, _aten.min.dim)},
+    _aten._fused_rms_norm.default: _rms_norm,
+}
+
+
+def _as_named_tuple(name: str, x: Tensor, dim: int) -> Any:
+    return getattr(torch.return_types, name)(running_extreme(getattr(_aten, name).default, x, dim))
+
+
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    **{function.__name__: function for function in (cumprod, prod, logcumsumexp)},
+    **{name: partial(_as_named_tuple, name) for name in ("cummax", "cummin")},
+}
+# A transform inside `jit` differentiates the user's own calls, before they are ops of a trace.
+UNDER_TRANSFORMS = {getattr(owner, name): stand_in for name, stand_in in _BY_NAME.items() for owner in (torch, Tensor)}

@@ -1,0 +1,69 @@
+"""Products with a function's Jacobian, by torch's autograd. `None` stands for a zero, which is never computed with."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from tracekern.torch_internals import are_transforms_active
+
+Function: TypeAlias = Callable[..., Sequence[Any]]
+Sparse: TypeAlias = dict[int, Tensor]  # by position, without the zeros
+
+
+def is_continuous(x: Tensor | torch.dtype) -> bool:
+    dtype = x.dtype if isinstance(x, Tensor) else x
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def sparse(values: Sequence[Tensor | None]) -> Sparse:
+    return {position: x for position, x in enumerate(values) if x is not None}
+
+
+def dense(values: Mapping[int, Tensor], count: int) -> tuple[Tensor | None, ...]:
+    return tuple(map(values.get, range(count)))
+
+
+def added(first: Sparse, second: Sparse) -> Sparse:
+    return first | {key: first[key] + x if key in first else x for key, x in second.items()}
+
+
+def vjp(function: Function, inputs: Sequence[Any], wanted: Sequence[int], cotangents: Sparse) -> Sparse:
+    """The cotangents of the `wanted` inputs, given those of the results."""
+    wanted = [position for position in wanted if is_continuous(inputs[position])]
+    create_graph, reached = torch.is_grad_enabled(), []
+
+    def pull(*primals: Tensor) -> list[Tensor]:
+        changed = dict(zip(wanted, primals))
+        results = function(*(changed.get(position, x) for position, x in enumerate(inputs)))
+        if not (ends := [position for position in cotangents if results[position].requires_grad]):
+            return []
+        outputs, weights = ([each[position] for position in ends] for each in (results, cotangents))
+        found = sparse(torch.autograd.grad(outputs, primals, weights, create_graph=create_graph, allow_unused=True))
+        reached.extend(wanted[position] for position in found)
+        return list(found.values())
+
+    if not (wanted and cotangents):
+        return {}
+    primals = [inputs[position] for position in wanted]
+    if are_transforms_active():  # where only another transform may start to track a tensor
+        gradients = torch.func.vjp(lambda *primals: (primals[0], pull(*primals)), *primals, has_aux=True)[-1]
+    else:
+        with torch.enable_grad():
+            gradients = pull(*(torch.ops.aten.alias(x).requires_grad_() for x in primals))
+    return dict(zip(reached, gradients))
+
+
+def jvp(function: Function, inputs: Sequence[Any], tangents: Sparse) -> Sparse:
+    """The tangents of the results. The vjp is linear in the cotangents, so its own vjp is the jvp."""
+    moved, results = list(tangents), function(*inputs)
+    ends = [position for position, y in enumerate(results) if is_continuous(y)]
+
+    def pull(*cotangents: Tensor) -> list[Tensor]:
+        found = vjp(function, inputs, moved, dict(zip(ends, cotangents)))
+        return [found[position] if position in found else torch.zeros_like(inputs[position]) for position in moved]
+
+    ones = [torch.ones_like(results[position]) for position in ends]
+    found = vjp(pull, ones, range(len(ends)), dict(enumerate(tangents.values())))
+    return {end: found[n] if n in found else torch.zeros_like(results[end]) for n, end in enumerate(ends)}
