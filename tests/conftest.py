@@ -4,6 +4,7 @@ import faulthandler
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--all-architectures", action="store_true", help="compile every case for every architecture")
+
+
+def pytest_configure(config):
+    """Workers inherit the folder, so a run shares its kernels and leaves the user's cache alone."""
+    if "TRACEKERN_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="tracekern-")
+        os.environ["TRACEKERN_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 def in_new_process(function, *args, under=(), **environment):

@@ -16,10 +16,10 @@ SHARED_BYTES = {"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_100": 227 << 10, "sm_
 
 # Long axes get the largest tiles.
 SAMPLE = [
-    ("modular_reverse", "long_inner_even", "split_large", "sm_80"),
-    ("mingru", "long_outer_even", "looped_large", "sm_89"),
+    ("ema", "long_inner_even", "split_large", "sm_80"),
+    ("ema", "long_outer_even", "looped_large", "sm_89"),
     ("tile_matmul_bfloat16", "inner_even", "default", "sm_100"),
-    ("cummax", "long_outer_odd", "default", "sm_120"),
+    ("softmax", "long_inner_even", "default", "sm_120"),
 ]
 
 
@@ -47,13 +47,9 @@ def resources(cubin, folder):
 
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
 def test_fits(name, layout, schedule, arch, backend, tmp_path):
-    lowered, asked = jit(name, require(backend), schedule).lower(*draw(name, layout)), []
-    with triton.knobs.compilation.scope():
-        triton.knobs.compilation.listener = lambda metadata, **_: asked.append(metadata["shared"])
-        codes = lowered.compile(arch=arch)
-    asked += map(int, re.findall(r"smem=(\d+)", lowered.source))
-    for kernel, code, at_launch in zip(lowered.kernels, codes, asked, strict=True):
+    lowered = jit(name, require(backend), schedule).lower(*draw(name, layout))
+    for kernel, code in zip(lowered.kernels, lowered.compile(arch=arch), strict=True):
         assert f".target {arch}" in code.ptx
-        registers, static = resources(code.cubin, tmp_path)
+        registers, static_bytes = resources(code.cubin, tmp_path)
         assert registers * kernel.plan.threads <= REGISTERS
-        assert static + at_launch <= SHARED_BYTES[arch]
+        assert static_bytes + code.shared_bytes <= SHARED_BYTES[arch]

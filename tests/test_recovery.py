@@ -85,8 +85,7 @@ def interrupt_each_stage(backend):
 
 @pytest.mark.parametrize("name", GPU_BACKENDS)
 def test_ctrl_c_during_a_compilation(name, tmp_path):
-    caches = dict.fromkeys(["TRITON_CACHE_DIR", "TRACEKERN_CACHE_DIR"], str(tmp_path))
-    done = in_new_process(interrupt_each_stage, require(name), **caches)
+    done = in_new_process(interrupt_each_stage, require(name), TRACEKERN_CACHE_DIR=str(tmp_path))
     assert done.returncode == 0, done.stdout + done.stderr
 
 
