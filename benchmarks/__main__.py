@@ -25,11 +25,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse_arguments(argv)
-    slowest_first = sorted(options.names, key=lambda name: len(WORKLOADS[name].peers))
+    peers = {name: WORKLOADS[name].peers(options.device) for name in options.names}
     jobs = [
         Job(Named(name), (contestant,), options.device, options.scale)
-        for name in slowest_first
-        for contestant in (*options.backends, *(peer for peer in options.peers if peer in WORKLOADS[name].peers))
+        for name in sorted(peers, key=lambda name: len(peers[name]))  # those compile the slowest
+        for contestant in (*options.backends, *(peer for peer in options.peers if peer in peers[name]))
     ]
     results = session.run(jobs, options, options.names)
     print("Microseconds per call, then floor / time and the speed-up over the fastest measured peer.\n")

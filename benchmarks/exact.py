@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 Result = Tensor | Sequence[Tensor]
+_BLOCK = 4096
+_PART = 1 << 26  # of a result, compared at once
 
 
 def leaves(result: Result) -> tuple[Tensor, ...]:
@@ -50,10 +54,43 @@ def recurrence(a: Tensor, b: Tensor, dim: int, reverse: bool = False) -> Tensor:
     return _Recurrence.apply(*(widen(x).movedim(dim, 0) for x in (a, b))).movedim(0, dim)
 
 
-def with_gradients(fn: Callable[..., Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
-    """`fn`'s result for all the tensors but the last, then their gradients with that one as the cotangent."""
-    result = fn(*tensors[:-1])
-    return result.detach(), *torch.autograd.grad(result, tensors[:-1], tensors[-1])
+def with_gradients(fn: Callable[..., Result], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """`fn`'s results for all the tensors but the last, then their gradients with that one as each cotangent."""
+    results = leaves(fn(*tensors[:-1]))
+    differentiable = [x for x in results if x.requires_grad]
+    return *map(Tensor.detach, results), *torch.autograd.grad(
+        differentiable, tensors[:-1], tensors[-1:] * len(differentiable)
+    )
+
+
+def _in_blocks(scan: Callable[..., Tensor], combine: Callable[..., Tensor], rows: Tensor) -> Tensor:
+    """`scan(rows, 1)`, which torch would take seconds over if the rows are few and long."""
+    if (length := rows.shape[1]) <= _BLOCK:
+        return scan(rows, 1)
+    blocks = scan(F.pad(rows, (0, -length % _BLOCK), value=1).unflatten(1, (-1, _BLOCK)), 2)
+    before = _in_blocks(scan, combine, blocks[:, :-1, -1])
+    blocks = torch.cat([blocks[:, :1], combine(before[..., None], blocks[:, 1:])], 1)
+    return blocks.flatten(1)[:, :length]
+
+
+running_sum = partial(_in_blocks, torch.cumsum, torch.add)
+running_product = partial(_in_blocks, torch.cumprod, torch.mul)
+
+
+def running_logsumexp(rows: Tensor) -> Tensor:
+    return running_sum(rows.exp()).log()
+
+
+def running_max(rows: Tensor) -> tuple[Tensor, Tensor]:
+    highest = partial(_in_blocks, lambda x, dim: x.cummax(dim).values, torch.maximum)
+    indices = highest((rows == highest(rows.detach())) * torch.arange(rows.shape[1], device=rows.device))
+    return rows.gather(1, indices), indices
+
+
+def unit_recurrence(decay: Tensor, *drives: Tensor) -> list[Tensor]:
+    """The decay's product, and `h = a * h + b` for each drive. Dividing is safe, for decays of magnitude 1."""
+    product = running_product(decay)
+    return [product, *(product * running_sum(drive / product) for drive in drives)]
 
 
 def matrix_recurrence(A: Tensor, b: Tensor) -> Tensor:
@@ -113,19 +150,23 @@ def _kind(x: Tensor) -> tuple[bool, bool]:
     return x.is_floating_point(), x.is_complex()
 
 
-def error(result: Result, answer: Result, tolerance: float) -> float:
+def error(result: Result, answer: Result, tolerance: float, relative: float = 0) -> float:
     """The worst error as a share of its bound: above 1 is wrong.
 
-    Integers must be equal. A float may be off by one unit in its last place plus `tolerance` times the answer's
-    root mean square. A lost or misplaced carry is off by a good part of that root mean square.
+    Integers must be equal. A float may be off by one unit in its last place, `relative` times its value, and
+    `tolerance` times the answer's root mean square. A lost or misplaced carry is off by a good part of the last.
     """
     worst = 0.0
     for got, want in zip(leaves(result), leaves(answer), strict=True):
         if got.shape != want.shape or _kind(got) != _kind(want):
             return math.inf
         if any(_kind(want)):
-            bound = torch.finfo(got.dtype).eps * want.abs() + tolerance * want.abs().square().mean().sqrt()
-            worst = max(worst, ((got - want).abs() / bound).nan_to_num(math.inf, math.inf).max().item())
+            limits = torch.finfo(got.dtype)
+            least = tolerance * torch.linalg.vector_norm(want) / want.numel() ** 0.5 + limits.eps * limits.tiny
+            for x, y in zip(got.flatten().split(_PART), want.flatten().split(_PART)):
+                shares = (x - y).abs() / ((limits.eps + relative) * y.abs() + least)
+                shares = shares.where(x != y.to(x.dtype), 0)  # both may overflow
+                worst = max(worst, shares.nan_to_num(math.inf, math.inf).max().item())
         elif not torch.equal(got, want):
             return math.inf
     return worst

@@ -27,18 +27,20 @@ def torch_scan(combine: Callable[..., Any], xs: Inputs, dim: int, reverse: bool 
 
 
 @cache
-def function(recipe: Recipe, contestant: str) -> Callable[..., Any]:
+def function(recipe: Recipe, contestant: str, device: str) -> Callable[..., Any]:
     workload = recipe.workload()
     if contestant == "torch":
         fn = workload.in_torch or workload.fn
         return partial(fn, scan=torch_scan) if workload.custom_scan else fn
     if contestant == "torch.compile":
         torch.compiler.config.recompile_limit = 256  # workloads share code objects
-        return torch.compile(function(recipe, "torch"), dynamic=False, fullgraph=True)
+        return torch.compile(function(recipe, "torch", device), dynamic=False, fullgraph=True)
     if contestant == "jax":
         from benchmarks.jax_workloads import FUNCTIONS, jax
 
         return jax.jit(FUNCTIONS[str(recipe)])
+    if workload.direct and contestant == ("eager" if device == "cpu" else "triton"):
+        return workload.fn
     return tk.jit(workload.fn, backend=contestant.removesuffix(TUNED), autotune=contestant.endswith(TUNED))
 
 
@@ -68,7 +70,7 @@ class Job:
     contestants: tuple[str, ...]
     device: str = "cuda"
     scale: float = 1.0
-    batches: int = 7
+    hides_host: bool = False  # times the GPU alone, however long the host takes over a call
 
     @property
     def keeps_memory(self) -> bool:
@@ -101,21 +103,21 @@ class Job:
         return measurements
 
     def _bind(self, contestant: str, inputs: Inputs) -> Bound:
-        fn, workload = function(self.recipe, contestant), self.recipe.workload()
+        fn, workload = function(self.recipe, contestant, self.device), self.recipe.workload()
         if contestant == "jax":
             return _bind_jax(fn, inputs)
         call = partial(exact.with_gradients, fn, *inputs) if workload.gradients else partial(fn, *inputs)
-        timer = partial(timing.torch_time, call, "cpu" if workload.host_bound else self.device, self.batches)
+        timer = partial(timing.torch_time, call, "cpu" if workload.host_bound else self.device, self.hides_host)
         return Bound(call, timer, partial(timing.peak_bytes, call, self.device))
 
-    def _measure(self, contestant: str, inputs: Inputs, error_of: Callable[[exact.Result], float]) -> Measurement:
+    def _measure(self, contestant: str, inputs: Inputs, error_of: Callable[..., float | None]) -> Measurement:
         workload, bound = self.recipe.workload(), self._bind(contestant, inputs)
         result = bound.run()
         error, repeats, failure = error_of(result), exact.same_bits(result, bound.run()), None
-        if error > 1:
+        if error and error > 1:
             failure = f"wrong: the error is {error:.3g} times its bound"
         elif not repeats and contestant not in PEERS:
             failure = "wrong: a second call gave other bits"
-        floor_bytes = None if workload.host_bound else workload.floor_bytes(inputs, result)
+        floor_bytes = workload.floor_bytes(inputs, result)
         del result
         return Measurement(bound.microseconds(), error, repeats, floor_bytes, bound.peak_bytes(), failure=failure)

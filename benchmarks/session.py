@@ -13,9 +13,9 @@ import torch
 
 from benchmarks import timing, workers
 from benchmarks.measure import Job
-from benchmarks.results import Results, describe_machine
+from benchmarks.results import PEERS, Results, describe_machine
 
-_COMPILING_SHARE = 0.5  # of a time budget
+_COMPILING_SHARE = 0.6  # of a time budget
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
@@ -49,7 +49,7 @@ def run(jobs: Sequence[Job], options: argparse.Namespace, names: Sequence[str] |
             for contestant, measurement in measurements.items():
                 seconds = crew.compile_seconds.get(job)
                 results.row(str(job.recipe)).measurements[contestant] = replace(measurement, compile_seconds=seconds)
-                if measurement.failure:
+                if measurement.failure and not (contestant in PEERS and measurement.microseconds):
                     print(f"{job.recipe} on {contestant}: {measurement.failure}", file=sys.stderr, flush=True)
             results.rows.sort(key=lambda row: order.index(row.name))
             results.save(options.json)  # a run that is cut short leaves its results

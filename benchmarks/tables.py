@@ -24,14 +24,14 @@ def microseconds(time: float | None) -> str:
     return shown(time, "{:.1f}" if time and time < 100 else "{:.0f}")
 
 
-def cell(row: Row, contestant: str, rate: float) -> str:
+def cell(row: Row, contestant: str, rate: float, with_speedup: bool = True) -> str:
     measurement = row.measurements.get(contestant)
     if measurement is None:
         return ""
     if measurement.failure:
         return _FAILURES.get(measurement.failure.partition(":")[0], "failed")
     text = microseconds(measurement.microseconds)
-    ratios = (shown(row.share(contestant, rate), "{:.0%}"), shown(row.speedup(contestant), "{:.2f}x"))
+    ratios = (shown(row.share(contestant, rate), "{:.0%}"), shown(row.speedup(contestant), "{:.2f}x") * with_speedup)
     return text if contestant in PEERS or not any(ratios) else f"{text} ({', '.join(filter(None, ratios))})"
 
 

@@ -3,10 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
+
+from tracekern.tuning import stopwatch
 
 Call = Callable[[], Any]
 BATCH_SECONDS = 0.005
@@ -38,18 +39,13 @@ def _estimate(call: Call, wait: Callable[[Any], Any]) -> float:
     return min(seconds_of(call, 1, wait) for _ in range(2))
 
 
-def device_time(call: Call, batches: int = 7) -> float:
+def device_time(call: Call, hides_host: bool = False) -> float:
     """The median over batches, by CUDA events on the current stream."""
     if (seconds := _estimate(call, wait_for_torch)) > _SLOW_SECONDS:
         return seconds * 1e6
-    calls = max(1, round(BATCH_SECONDS / seconds))
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(batches + 1)]
-    for event in events:  # the batch before the first event fills the queue
-        for _ in range(calls):
-            call()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) * 1e3 / calls
+    if hides_host:
+        return stopwatch.device_microseconds(call)
+    return stopwatch.batch_microseconds(call, max(1, round(BATCH_SECONDS / seconds)), 7)
 
 
 def wall_time(call: Call, wait: Callable[[Any], Any] = wait_for_torch, batches: int = 7) -> float:
@@ -60,8 +56,8 @@ def wall_time(call: Call, wait: Callable[[Any], Any] = wait_for_torch, batches: 
     return statistics.median(seconds_of(call, calls, wait) for _ in range(batches)) * 1e6 / calls
 
 
-def torch_time(call: Call, device: torch.device | str, batches: int = 7) -> float:
-    return device_time(call, batches) if torch.device(device).type == "cuda" else wall_time(call, batches=batches)
+def torch_time(call: Call, device: torch.device | str, hides_host: bool = False) -> float:
+    return device_time(call, hides_host) if torch.device(device).type == "cuda" else wall_time(call)
 
 
 def peak_bytes(call: Call, device: torch.device | str) -> int | None:

@@ -23,19 +23,20 @@ class Workload:
     fn: Callable[..., Any]
     shape: tuple[int, ...]
     draw: Callable[..., Inputs]  # random inputs for a shape
-    answer: Callable[..., Any]  # in float64
+    answer: Callable[..., Any] | None  # in float64
     custom_scan: bool = False  # torch has no op for it, and `fn` takes the scan to use as `scan=`
     tolerance: float = 2e-4  # see `exact.error`
     host_bound: bool = False  # what counts is the host's time per call
     in_torch: Callable[..., Any] | None = None  # what torch and torch.compile run, where `fn` is not for them
     jax_only: bool = False  # torch's fused scan cannot express it
     gradients: bool = False  # the last input is a cotangent, and the other inputs' gradients are results too
+    direct: bool = False  # the default backend calls `fn` outside `jit`
 
-    @property
-    def peers(self) -> tuple[str, ...]:
+    def peers(self, device: str) -> tuple[str, ...]:
         if self.jax_only or self.gradients:  # torch.compile takes minutes over a scan's backward
             return ("jax",)
-        return ("torch.compile", "jax") if self.custom_scan else ("torch", "torch.compile", "jax")
+        # Off the GPU, torch's generic scan runs without the compiler.
+        return ("torch.compile", "jax") if self.custom_scan and device != "cpu" else ("torch", "torch.compile", "jax")
 
     def make_inputs(self, device: torch.device | str, scale: float = 1.0) -> Inputs:
         """The same inputs each time, with about `scale` times the elements. Long dims take most of the change."""
@@ -45,12 +46,16 @@ class Workload:
         with torch.device(device):
             return self.draw(*shape)
 
-    def checker(self, inputs: Inputs) -> Callable[[exact.Result], float]:
+    def checker(self, inputs: Inputs) -> Callable[[exact.Result], float | None]:
         """What gives a result's error, as a share of its bound."""
+        if self.answer is None:
+            return lambda result: None
         return partial(exact.error, answer=self.answer(*inputs), tolerance=self.tolerance)
 
-    def floor_bytes(self, inputs: Inputs, result: exact.Result) -> int:
+    def floor_bytes(self, inputs: Inputs, result: exact.Result) -> int | None:
         """The least traffic: each input read once, and once more by a backward pass, and each output written once."""
+        if self.host_bound:
+            return None
         return sum(x.nbytes for x in (*inputs, *(inputs[:-1] if self.gradients else ()), *exact.leaves(result)))
 
 

@@ -1,0 +1,1 @@
+"""`autotune=True`: times other plans of each kernel, and keeps the fastest."""
