@@ -1,0 +1,1 @@
+"""Random programs: `programs` writes them, `harness` runs them, and `campaign` does both many times."""
