@@ -70,11 +70,7 @@ Translation writes every pointwise op with these, and a backend spells each of t
 |---|---|
 {primitives}
 
-## Adding an op
-
-Register a function with `@rule("name")` in the module of `tracekern/translate/` for its kind, or add the name to
-`decompositions.py` if PyTorch's decomposition is exact and cheap. `tests/test_opinfo.py` then checks it on the
-OpInfo entry of that name, and fails if there is none until the op has an explicit case.
+To make another op fuse, see [Adding an op](extending.md#an-op).
 """
 
 

@@ -1,20 +1,48 @@
-"""The Python snippets of each page run, in order, as one program."""
+"""The Python snippets of each page run, in order, as one program. Its links lead somewhere."""
 
 import re
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from tracekern.translate.rules import RULES
+
 ROOT = Path(__file__).parents[1]
-PAGES = {
-    path: re.findall(r"(?ms)^```python\n(.*?)^```", path.read_text())
-    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-}
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
 
 
-@pytest.mark.parametrize("page", [page for page, snippets in PAGES.items() if snippets], ids=lambda page: page.stem)
-def test_snippets_run(page, tmp_path):
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
+def test_snippets_run_and_print_what_is_shown(page, tmp_path, capsys):
     script = tmp_path / "page.py"
-    script.write_text("\n".join(PAGES[page]))
-    assert "tk" in runpy.run_path(str(script))
+    script.write_text("\n".join(blocks(page, "python")))
+    with mock.patch.dict("os.environ", ONE_RANK), mock.patch.dict(RULES):  # one page adds a rule
+        assert "tk" in runpy.run_path(str(script))
+    printed = capsys.readouterr().out
+    for shown in blocks(page, "text"):
+        assert shown in printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert not [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme]

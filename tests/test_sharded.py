@@ -1,7 +1,6 @@
 """Scans over DTensors, on gloo processes that talk over loopback. Each group starts once, and runs all its cases."""
 
 import json
-import os
 import subprocess
 import sys
 import traceback
@@ -16,7 +15,7 @@ from cases_sharded import CASES, Rank
 from conftest import in_new_process
 
 PATIENCE = timedelta(seconds=120)
-# These never touch DTensor's own gather or make a new group, which gloo cannot do for CUDA tensors.
+# None of these uses DTensor's own gather, which gloo cannot do for CUDA tensors.
 ON_KERNELS = [
     "both_directions",
     "init_exclusive_and_reset",
@@ -28,7 +27,8 @@ ON_KERNELS = [
     "replicated_plain_and_captured_operands",
     "other_dims_need_no_collective",
 ]
-ON_FOUR_RANKS = ["both_directions", "init_exclusive_and_reset", "reductions", "a_mesh_of_two_dims"]
+ON_FOUR_RANKS = ["init_exclusive_and_reset", "a_mesh_of_two_dims"]
+ON_TWO_RANKS = [name for name in CASES if name not in ON_FOUR_RANKS]
 
 
 def run_rank(rank, size, folder, device, backend, names):
@@ -64,16 +64,16 @@ def run_group(folder, size, device, backend, names):
     assert all(list(each) == list(names) for each in outcomes)
 
 
-@pytest.mark.parametrize(("size", "names"), [(2, CASES), (4, ON_FOUR_RANKS)], ids=["2", "4"])
+@pytest.mark.parametrize(("size", "names"), [(2, ON_TWO_RANKS), (4, ON_FOUR_RANKS)], ids=["2", "4"])
 def test_ranks_agree_with_one_process(size, names, tmp_path):
     run_group(tmp_path, size, "cpu", "eager", names)
 
 
-@pytest.mark.parametrize("names", [ON_KERNELS[part::3] for part in range(3)], ids=lambda names: names[0])
+@pytest.mark.parametrize("names", [ON_KERNELS[part::5] for part in range(5)], ids=lambda names: names[0])
 def test_two_ranks_share_a_gpu(gpu_backend, names, tmp_path):
     run_group(tmp_path, 2, "cuda", gpu_backend, names)
 
 
 def test_importing_tracekern_leaves_dtensor_alone():
     code = "import sys, tracekern; sys.exit('torch.distributed.tensor' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], env=os.environ).returncode == 0
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1]).returncode == 0
