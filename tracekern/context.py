@@ -21,6 +21,8 @@ from tracekern.torch_internals import (
     get_unwrapped,
     is_functorch_wrapped_tensor,
     pytree,
+    schema,
+    storage_address,
 )
 
 if TYPE_CHECKING:
@@ -91,10 +93,15 @@ class _TorchScans(TorchFunctionMode):
         return results if structure is None else structure.unflatten(results)
 
 
-def storage_id(tensor: torch.Tensor) -> int:
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor behind torch.func's. Under `vmap` it holds the whole batch."""
     while is_functorch_wrapped_tensor(tensor):
         tensor = get_unwrapped(tensor)
-    return tensor.untyped_storage()._cdata
+    return tensor
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return storage_address(unwrapped(tensor))
 
 
 class ReadOnlyInputs(TorchDispatchMode):
@@ -106,8 +113,8 @@ class ReadOnlyInputs(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op._schema.is_mutable:
-            for position, argument in enumerate(op._schema.arguments):
+        if schema(op).is_mutable:
+            for position, argument in enumerate(schema(op).arguments):
                 if argument.alias_info is not None and argument.alias_info.is_write:
                     written = args[position] if position < len(args) else kwargs.get(argument.name)
                     if any(x is not None and storage_id(x) in self.storages for x in pytree.tree_leaves(written)):

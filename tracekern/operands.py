@@ -12,6 +12,7 @@ from tracekern.context import value_dependence
 from tracekern.elements import OnStandIns, element_shape, mapped
 from tracekern.errors import ArgumentError, UnsupportedError
 from tracekern.graph.ops import HALVES
+from tracekern.size_limits import check_leaf_count
 from tracekern.torch_internals import TorchDispatchMode, pytree, set_forward_grad_enabled
 
 Leaves: TypeAlias = Sequence[torch.Tensor]
@@ -64,6 +65,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def prepare(combine: Any, xs: Any, dim: Any, init: Any = None, reset: Any = None, element_ndim: Any = 0) -> Operands:
     leaves, structure = pytree.tree_flatten(xs)
+    check_leaf_count(len(leaves))
     _check_leaves(leaves, "xs")
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
     elements = _element_shapes(leaves, structure, element_ndim)

@@ -17,6 +17,7 @@ from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as suspend_transforms
 from torch._guards import Source
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -93,3 +94,26 @@ def suspend_saved_tensor_hooks() -> Iterator[None]:
 
 def stall_stream(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    """Of the storage object, which a fake tensor has too."""
+    return tensor.untyped_storage()._cdata
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def expression_as_made(number: Any) -> Any:
+    """A symbolic number's expression, before any guard has replaced its symbols."""
+    return number.node._expr
+
+
+def is_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def nodes_by_line(code: Any) -> dict[int, int | None]:
+    """For the lines of an fx graph's generated code, the positions of their nodes."""
+    return {line + code._prologue_start: index for line, index in (code._lineno_map or {}).items()}

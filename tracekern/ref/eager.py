@@ -22,6 +22,7 @@ from tracekern.ref.segments import segment_ends
 from tracekern.schedule.planning import Planning
 from tracekern.tiles.eager import run_tiles
 from tracekern.tiles.primitives import TAKE, TILES
+from tracekern.torch_internals import nodes_by_line
 from tracekern.trace import Trace
 from tracekern.trace.primitives import FOLD, FOLDS, LIBRARY, SEGMENT_ENDS
 
@@ -110,8 +111,7 @@ class _Program:
             if replacement := _REPLACEMENTS.get(node.target):
                 node.target = _named(replacement)
         code = self.graph.python_code("self")
-        self.nodes, self.node_at_line = list(self.graph.nodes), code._lineno_map or {}
-        self.first_line = code._prologue_start
+        self.nodes, self.node_at_line = list(self.graph.nodes), nodes_by_line(code)
         namespace = dict(code.globals)
         exec(compile(code.src, "<eval_with_key>", "exec"), namespace)
         self.forward = namespace["forward"]
@@ -121,7 +121,7 @@ class _Program:
             return self.forward(None, *inputs)
         except Exception as error:
             frame: Any = error.__traceback__.tb_next  # type: ignore[union-attr]
-            index = self.node_at_line.get(frame.tb_lineno - self.first_line)
+            index = self.node_at_line.get(frame.tb_lineno)
             raise explained(error, None if index is None else self.nodes[index].meta.get("location"))  # noqa: B904
 
 

@@ -16,6 +16,7 @@ import sympy
 import torch
 from torch import fx
 
+from tracekern.torch_internals import expression_as_made
 from tracekern.trace.primitives import LIBRARY
 from tracekern.trace.symbols import Symbols
 
@@ -33,7 +34,7 @@ class Axis:
 
     @property
     def symbol(self) -> sympy.Symbol | None:
-        return None if isinstance(self.tile_size, int) else self.tile_size.node._expr
+        return None if isinstance(self.tile_size, int) else expression_as_made(self.tile_size)
 
     @property
     def count(self) -> Any:

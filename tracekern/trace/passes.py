@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from tracekern.errors import ArgumentError, TraceError
-from tracekern.torch_internals import FakeTensorMode, get_proxy_mode, make_fx, pytree
+from tracekern.torch_internals import FakeTensorMode, OpOverload, get_proxy_mode, make_fx, pytree, schema
 from tracekern.trace.primitives import ELEMENT, FOLD, FOLDS, OPEN_FOLD, Fold
 
 _aten = torch.ops.aten
@@ -84,8 +84,7 @@ def stop_gradients(module: fx.GraphModule) -> None:
 
 
 def mutates(module: fx.GraphModule) -> bool:
-    schemas = (getattr(node.target, "_schema", None) for node in module.graph.nodes)
-    return any(schema.is_mutable for schema in schemas if schema)
+    return any(schema(node.target).is_mutable for node in module.graph.nodes if isinstance(node.target, OpOverload))
 
 
 def devices_used(module: fx.GraphModule) -> list[torch.device]:

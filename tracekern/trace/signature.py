@@ -8,11 +8,13 @@ import torch
 from torch.autograd import forward_ad
 
 from tracekern.errors import ArgumentError, TraceError
+from tracekern.size_limits import check_rank
 from tracekern.torch_internals import (
     FakeTensor,
     are_transforms_active,
     count_function_modes,
     is_any_autocast_enabled,
+    is_forward_mode,
 )
 from tracekern.trace.uses import Uses
 from tracekern.trace.walk import Walk
@@ -29,7 +31,7 @@ class Ambient(NamedTuple):
 
 def ambient() -> Ambient:
     autocast = [torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")]
-    forward_mode = forward_ad._current_level >= 0
+    forward_mode = is_forward_mode()
     return Ambient(tuple(autocast), torch.get_default_device(), are_transforms_active(), forward_mode)
 
 
@@ -51,6 +53,7 @@ def check_tensor(tensor: torch.Tensor, allowed: tuple[type, ...] = ()) -> None:
         raise ArgumentError(f"a {type(tensor).__name__} is not a plain tensor: convert it to a torch.Tensor first")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise ArgumentError("sparse, nested and quantized tensors are not supported: convert to a dense one first")
+    check_rank(tensor.ndim)
 
 
 _READER = """\
@@ -58,7 +61,7 @@ def read(fn, args, kwargs, options):
     try:
         {lines}
         unusual = is_any_autocast_enabled() or are_transforms_active() or count_function_modes()
-        settings = ambient() if unusual or forward_ad._current_level >= 0 else None
+        settings = ambient() if unusual or is_forward_mode() else None
         key = (settings, is_grad_enabled(), get_default_dtype(), deterministic(), {statics} options, {metadata})
         return key, [{tensors}], [{floats}]
     except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
@@ -70,7 +73,7 @@ _NAMESPACE = {
     "is_any_autocast_enabled": is_any_autocast_enabled,
     "are_transforms_active": are_transforms_active,
     "count_function_modes": count_function_modes,
-    "forward_ad": forward_ad,
+    "is_forward_mode": is_forward_mode,
     "ambient": ambient,
     "is_grad_enabled": torch.is_grad_enabled,
     "get_default_dtype": torch.get_default_dtype,

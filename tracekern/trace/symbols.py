@@ -21,6 +21,7 @@ from tracekern.torch_internals import (
 )
 
 FREE = -1
+_MOST_FREE_DIMS = 8  # sympy's time doubles with each dim of a permuted tensor, so past this its sizes are static
 _READ_NAMES = ("torch.", "sympy.", "tracekern.")  # the modules that print a symbol for their own use
 
 
@@ -30,7 +31,7 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
-    sizes: tuple[int, ...]  # 0, 1 or FREE
+    sizes: tuple[int, ...]  # FREE, or a size that is static
     # Each dim longer than 1, by rising stride: 0, 1, FREE, or `(d,)` for the stride times the size of dim d.
     strides: tuple[tuple[int, int | tuple[int]], ...]
 
@@ -40,14 +41,14 @@ def describe(tensors: Sequence[torch.Tensor]) -> tuple[tuple[Layout, ...], list[
     layouts, values = [], []
     for tensor in tensors:
         shape, strides = tensor.shape, tensor.stride()
-        values += [size for size in shape if size > 1]
+        sizes = tuple(FREE if size > 1 and len(shape) <= _MOST_FREE_DIMS else size for size in shape)
+        values += [size for size, kind in zip(shape, sizes) if kind == FREE]
         known: dict[int, int | tuple[int]] = {0: 0, 1: 1}
         pattern = []
         for stride, dim in sorted((strides[d], d) for d, size in enumerate(shape) if size > 1 and 0 not in shape):
             pattern.append((dim, known.get(stride, FREE)))
             values += [stride] * (stride not in known)
             known.setdefault(stride * shape[dim], (dim,))
-        sizes = tuple(size if size < 2 else FREE for size in shape)
         layouts.append(Layout(tensor.dtype, tensor.device, tensor.requires_grad, sizes, tuple(pattern)))
     return tuple(layouts), values
 

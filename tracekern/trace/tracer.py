@@ -16,6 +16,7 @@ from tracekern.autodiff.named import UNDER_TRANSFORMS
 from tracekern.autodiff.products import is_continuous
 from tracekern.context import ReadOnlyInputs, Scope, evaluating, explained, raised_at, value_dependence
 from tracekern.errors import TraceError, TracekernError, user_location
+from tracekern.size_limits import TooLargeError, check_op_count, check_rank
 from tracekern.tiles.outline import outline_bodies
 from tracekern.torch_internals import (
     DataDependentOutputException,
@@ -29,6 +30,7 @@ from tracekern.torch_internals import (
     is_fake,
     is_forward_grad_enabled,
     pytree,
+    schema,
     set_forward_grad_enabled,
     suspend_saved_tensor_hooks,
     suspend_transforms,
@@ -65,8 +67,8 @@ def make_trace(call: Call) -> Trace:
     while True:
         try:
             trace = _Tracer(call, pinned).run()
-        except TracekernError:
-            if len(pinned) == len(call.floats):
+        except TracekernError as error:
+            if len(pinned) == len(call.floats) or isinstance(error, TooLargeError):
                 raise
             pinned = set(range(len(call.floats)))  # something may accept only a real float
             continue
@@ -92,7 +94,8 @@ class _Tracer:
         with self._isolated():
             tensors = symbols.new_tensors(self.layouts, self.ints)
             floats = [symbols.new_float(i, x) for i, x in enumerate(call.floats) if i not in self.pinned]
-            self.recorder = _Recorder(tensors, self.forward_mode)
+            is_derived = getattr(call.fn, "is_derived", False) is True  # so it grows with the user's function
+            self.recorder = _Recorder(tensors, self.forward_mode, limited=not is_derived)
             with symbols.mode:
                 module = passes.record(self._run_function, [*tensors, *floats])
             with disable_autocast():
@@ -205,8 +208,9 @@ def _contents(holder: Any) -> list[Any]:
 class _Recorder(ReadOnlyInputs):
     """Notes, for each op, the user's line and whether gradients were off."""
 
-    def __init__(self, inputs: Sequence[torch.Tensor], forward_mode: bool) -> None:
+    def __init__(self, inputs: Sequence[torch.Tensor], forward_mode: bool, limited: bool) -> None:
         super().__init__(inputs)
+        self.limited, self.ops = limited, 0
         self.forward_mode = forward_mode
         self.grad_enabled = torch.is_grad_enabled()
         self.hidden_gradient: str | None = None
@@ -218,7 +222,11 @@ class _Recorder(ReadOnlyInputs):
         if op is torch.ops.aten.detach.default and is_autograds_own_detach():
             passes.tag_new_nodes(location=None, saves=True)  # which stops no gradient
             return result
-        location, mutable = user_location(), op._schema.is_mutable
+        if self.limited:
+            self.ops += 1
+            check_op_count(self.ops)
+            check_rank(getattr(result, "ndim", 0))
+        location, mutable = user_location(), schema(op).is_mutable
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         no_grad = self.grad_enabled and not torch.is_grad_enabled() and any(x.requires_grad for x in operands)
         in_custom_function = not (

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tracekern.torch_internals import schema
 from tracekern.translate.combines import complex_monoid
 from tracekern.translate.complexes import Complex, Numeric, as_pairs, converted, parts
 from tracekern.translate.entries import entries
@@ -35,7 +36,7 @@ _LINEAR = {
 
 
 def _on_each_part(data: Sequence[int], site: Site, *args: Any, **kwargs: Any) -> Any:
-    if not site.dtype.is_complex or site.op._overloadname == "dtype":
+    if not site.dtype.is_complex or schema(site.op).overload_name == "dtype":
         return NotImplemented
 
     def part(which: int, x: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import fx
 
 from tracekern.graph import Graph, Var
 from tracekern.graph.ops import COMPLEXES, DTYPES
-from tracekern.torch_internals import TorchDispatchMode, enable_python_dispatcher, pytree
+from tracekern.torch_internals import TorchDispatchMode, enable_python_dispatcher, expression_as_made, pytree, schema
 from tracekern.translate.builder import Builder
 from tracekern.translate.calls import call_op, tensors_in
 from tracekern.translate.complexes import Complex, Numeric, converted, split
@@ -44,7 +44,7 @@ def translate(module: fx.GraphModule, name: str = "fn") -> Graph:
     for value, fake in zip(values, results):
         outputs.append(_output(value, fake, taken=[*inputs, *outputs]))
     input_vars, output_vars = _variables(inputs), _variables(outputs)
-    floats = tuple(x.node._expr for x in placeholders if isinstance(x, torch.SymFloat))
+    floats = tuple(expression_as_made(x) for x in placeholders if isinstance(x, torch.SymFloat))
     graph = Graph(input_vars, live_equations(builder.eqns, output_vars), output_vars, floats, name)
     shape_env = next((x.fake_mode.shape_env for x in (*tensors, *results)), None)
     return settle(graph, builder.layouts, shape_env.replace if shape_env else lambda size: size)
@@ -123,7 +123,7 @@ def _translate_op(site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 def _check_supported(site: Site) -> None:
     if not hasattr(site.op, "overloadpacket"):
         raise site.unsupported("it is not a tensor op; write it with plain ops, such as `torch.where`")
-    if site.op._schema.is_mutable:
+    if schema(site.op).is_mutable:
         raise site.unsupported("it writes to an argument; use an op that returns its result")
     if draws_random_numbers(site.op, site.args, site.kwargs):
         raise site.unsupported("it is random; draw the numbers outside the function and pass them in")
@@ -141,7 +141,7 @@ def draws_random_numbers(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     """Attention and recurrent layers are tagged as random for their dropout, which is usually off."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return False
-    for position, argument in enumerate(op._schema.arguments):
+    for position, argument in enumerate(schema(op).arguments):
         if argument.name in ("dropout_p", "dropout"):
             given = args[position] if position < len(args) else kwargs.get(argument.name)
             return bool(given)
