@@ -58,7 +58,7 @@ def reduce(
 def _associative_scan(
     combine: Any, xs: Any, dim: int, reverse: bool, init: Any, exclusive: bool, reset: Any, element_ndim: Any
 ) -> Any:
-    _check_flags(reverse=reverse, exclusive=exclusive)
+    check_flags(reverse=reverse, exclusive=exclusive)
     if exclusive and init is None:
         raise ArgumentError("exclusive=True needs `init`, which the first position holds")
     if folds := _sharded_folds():
@@ -68,7 +68,7 @@ def _associative_scan(
 
 @jit
 def _cumulative(name: str, x: torch.Tensor, dim: int, reverse: bool, exclusive: bool) -> torch.Tensor:
-    _check_flags(reverse=reverse, exclusive=exclusive)
+    check_flags(reverse=reverse, exclusive=exclusive)
     if not isinstance(x, torch.Tensor):
         raise ArgumentError(f"x must be a tensor, not a {type(x).__name__}")
     combine, identity = {"add": (torch.add, 0), "mul": (torch.mul, 1)}[name]
@@ -83,7 +83,7 @@ def _cumulative(name: str, x: torch.Tensor, dim: int, reverse: bool, exclusive: 
 
 @jit
 def _reduce(combine: Any, xs: Any, dim: int, keepdim: bool, init: Any, element_ndim: Any) -> Any:
-    _check_flags(keepdim=keepdim)
+    check_flags(keepdim=keepdim)
     arguments = combine, xs, dim, init, None, element_ndim
     if folds := _sharded_folds():
         return folds.reduce_shards(arguments, keepdim)
@@ -92,7 +92,7 @@ def _reduce(combine: Any, xs: Any, dim: int, keepdim: bool, init: Any, element_n
 
 def reduced(operands: Operands, keepdim: bool) -> Any:
     if operands.leaves[0].shape[operands.dim] != 0:
-        leaves = _evaluator().reduce(operands)
+        leaves = active_evaluator().reduce(operands)
     elif operands.init is not None:
         leaves = [x.clone() for x in operands.init]
     else:
@@ -103,7 +103,7 @@ def reduced(operands: Operands, keepdim: bool) -> Any:
 def _scan(operands: Operands, reverse: bool, exclusive: bool) -> Any:
     if any(size == 0 for size in operands.shape):
         return operands.results([x.clone() for x in operands.leaves])
-    return operands.results(_evaluator().scan(operands, reverse, exclusive))
+    return operands.results(active_evaluator().scan(operands, reverse, exclusive))
 
 
 def _sharded_folds() -> ModuleType | None:
@@ -111,13 +111,13 @@ def _sharded_folds() -> ModuleType | None:
     return importlib.import_module("tracekern.sharded.folds") if ACTIVE.get() is None else None
 
 
-def _check_flags(**flags: Any) -> None:
+def check_flags(**flags: Any) -> None:
     for name, value in flags.items():
         if not isinstance(value, bool):
             raise ArgumentError(f"{name} must be True or False, not a {type(value).__name__}")
 
 
-def _evaluator() -> Evaluator:
+def active_evaluator() -> Evaluator:
     evaluator = ACTIVE.get()
     assert evaluator is not None, "every caller is jitted"
     return evaluator

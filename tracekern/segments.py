@@ -10,7 +10,7 @@ from tracekern.errors import ArgumentError, BadIndexError
 from tracekern.jitted import jit
 from tracekern.operands import Leaves, Operands, prepare
 from tracekern.ref.segments import segment_ends
-from tracekern.scans import _check_flags, _evaluator
+from tracekern.scans import active_evaluator, check_flags
 from tracekern.torch_internals import pytree
 from tracekern.trace.scans import EVALUATOR
 from tracekern.translate.combines import extreme, position_dtype
@@ -45,7 +45,7 @@ def segment_reduce(
 
 @jit
 def _segment_reduce(combine: Any, xs: Any, ids: torch.Tensor, segments: torch.Tensor, init: Any, sorted: bool) -> Any:
-    _check_flags(sorted=sorted)
+    check_flags(sorted=sorted)
     if isinstance(combine, str):
         operands = _named(combine, xs, init)
     elif callable(combine) and init is None:
@@ -67,8 +67,8 @@ def _segment_reduce(combine: Any, xs: Any, ids: torch.Tensor, segments: torch.Te
     first = operands.leaves[0]
     starts = ids != torch.constant_pad_nd(ids, (1, 0), -1)[:-1]
     reset = starts[(slice(None),) + (None,) * (first.ndim - 1)].expand(first.shape)
-    states = _evaluator().scan(replace(operands, init=None, reset=reset), False, False)
-    ends = traced_segment_ends if _evaluator() is EVALUATOR else segment_ends
+    states = active_evaluator().scan(replace(operands, init=None, reset=reset), False, False)
+    ends = traced_segment_ends if active_evaluator() is EVALUATOR else segment_ends
     return operands.results(ends(list(states), ids, fills, combine == "mean"))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from tracekern.elements import select
 from tracekern.jitted import jit
 from tracekern.operands import Leaves, Operands, prepare
-from tracekern.scans import _evaluator, associative_scan, reduce, reduced
+from tracekern.scans import active_evaluator, associative_scan, reduce, reduced
 from tracekern.sharded.collective import Gather, after
 from tracekern.sharded.shards import Arguments, Shards, chunk
 from tracekern.torch_internals import pytree
@@ -80,20 +80,20 @@ def _total(local: Arguments, reverse: bool, is_read: bool) -> Leaves:
         return [x.new_zeros(x.shape[: operands.dim] + x.shape[operands.dim + 1 :]) for x in operands.leaves]
     combine = operands.combine
     swapped = replace(operands, combine=lambda left, right: combine(right, left))
-    return _evaluator().reduce(swapped if reverse else operands)
+    return active_evaluator().reduce(swapped if reverse else operands)
 
 
 @jit
 def _prefix(local: Arguments, totals: Leaves, reverse: bool) -> Leaves:
     operands = prepare(*local)
     in_order = [x.flip(0) if reverse else x for x in totals]
-    return _evaluator().reduce(_over(in_order, _without_reset(operands)))[: len(operands.leaves)]
+    return active_evaluator().reduce(_over(in_order, _without_reset(operands)))[: len(operands.leaves)]
 
 
 @jit
 def _scan_from(local: Arguments, prefix: Leaves, reverse: bool, exclusive: bool) -> Any:
     operands = prepare(*local)
-    states = _evaluator().scan(replace(operands, init=prefix), reverse, exclusive)
+    states = active_evaluator().scan(replace(operands, init=prefix), reverse, exclusive)
     if exclusive and operands.reset is not None:  # the filler at a reset is `init`, not the prefix
         states = [select(operands.reset, x.unsqueeze(operands.dim), y) for x, y in zip(operands.init or (), states)]
     return operands.results(states)
