@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tracekern.autodiff.derived import Backward, Batched, Derived, Tangent
+from tracekern.autodiff.products import primals
 from tracekern.backends import Runner
 from tracekern.context import storage_id
 from tracekern.torch_internals import unwrap_if_dead
@@ -33,7 +34,7 @@ class Differentiable:
     def recorded(self, runner: Runner, needed: int) -> Runner:
         """`runner`, under autograd. Bit `i` of `needed` says whether input `i` requires a gradient."""
         # The method of the base class spends microseconds on torch.func, which is known to be off.
-        apply = super(torch.autograd.Function, JittedFunction).apply  # type: ignore[misc]
+        apply = super(torch.autograd.Function, JittedFunction).apply
         return lambda tensors, floats: apply((self, runner, floats, needed), *tensors)
 
     def transformed(self, tensors: Sequence[Tensor], floats: Sequence[float]) -> Sequence[Tensor]:
@@ -95,7 +96,7 @@ class TransformedFunction(torch.autograd.Function):
     def jvp(context: Any, *tangents: Tensor | None) -> Sequence[Tensor | None]:
         call = context.call
         found = call.compiled(Tangent)(
-            context.saved_tensors, context.floats, tangents[2:], len(call.trace.differentiable)
+            primals(context), context.floats, tangents[2:], len(call.trace.differentiable)
         )
         return tuple(x if needed else None for x, needed in zip(found, call.trace.differentiable))
 

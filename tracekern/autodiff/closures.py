@@ -22,23 +22,23 @@ class _Tape(TorchFunctionMode):
 
     def __init__(self, elements: Sequence[Tensor]) -> None:
         super().__init__()
-        self.inner = {id(x): x for x in elements}  # these hold their tensors, so that no id is reused
+        self.derived = {id(x): x for x in elements}  # these hold their tensors, so that no id is reused
         self.captured: dict[int, Tensor] = {}
         self.calls: list[tuple[Any, Any, list[int], bool]] = []
         self.grad_enabled = torch.is_grad_enabled()
 
     def slot(self, x: Tensor) -> _Slot:
-        if id(x) not in self.inner:
+        if id(x) not in self.derived:
             self.captured[id(x)] = x
         return _Slot(id(x))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         made = _tensors(result)
-        if (made or result is None) and any(id(x) in self.inner for x in _tensors((args, kwargs))):
+        if (made or result is None) and any(id(x) in self.derived for x in _tensors((args, kwargs))):
             arguments = pytree.tree_map_only(Tensor, self.slot, (args, kwargs or {}))
             self.calls.append((func, arguments, [*map(id, made)], self.grad_enabled and not torch.is_grad_enabled()))
-            self.inner.update({id(x): x for x in made})
+            self.derived.update({id(x): x for x in made})
         return result
 
 

@@ -24,7 +24,7 @@ def _fold(leaves: Sequence[Tensor], captured: Sequence[Tensor], numbers: Sequenc
     return fold(replace(how, combine=lambda *tensors: replay(how.combine, *tensors, *numbers)), leaves, captured)
 
 
-_REPLACEMENTS = FOR_ANY_TENSOR | STAND_INS | {FOLD: _fold, SEGMENT_ENDS: segment_ends}
+_REPLACEMENTS: dict[Any, Any] = FOR_ANY_TENSOR | STAND_INS | {FOLD: _fold, SEGMENT_ENDS: segment_ends}
 
 
 def replay(module: fx.GraphModule, *inputs: Any) -> list[Tensor]:
@@ -47,7 +47,7 @@ def obstacle(trace: Trace) -> Any:
 class Derived:
     """Takes the trace's tensors and floats, then arguments of its own."""
 
-    suffix = ""
+    is_derived, suffix = True, ""
 
     def __init__(self, trace: Trace) -> None:
         self.module, self.__name__ = trace.module, trace.name + self.suffix

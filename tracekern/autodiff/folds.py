@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracekern.autodiff.products import dense, is_continuous, jvp, sparse
+from tracekern.autodiff.products import dense, is_continuous, jvp, primals, sparse
 from tracekern.torch_internals import set_forward_grad_enabled
 from tracekern.trace.primitives import Fold, record_fold
 
@@ -94,7 +94,7 @@ class _Folding(torch.autograd.Function):
         def function(*tensors: Tensor) -> list[Tensor]:
             return fold(context.how, tensors[: context.count], tensors[context.count :])
 
-        return dense(jvp(function, context.saved_tensors, sparse(tangents[3:])), context.count)
+        return dense(jvp(function, primals(context), sparse(tangents[3:])), context.count)
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[Any], how: Fold, grad_enabled: bool, count: int, *tensors: Tensor) -> Any:

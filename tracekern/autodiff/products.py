@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tracekern.torch_internals import are_transforms_active
 
@@ -29,29 +30,35 @@ def added(first: Sparse, second: Sparse) -> Sparse:
     return first | {key: first[key] + x if key in first else x for key, x in second.items()}
 
 
+def primals(context: Any) -> tuple[Tensor, ...]:
+    """What a Function has saved for its `jvp`, without the tangents that would call that `jvp` again."""
+    return tuple(forward_ad.unpack_dual(x).primal for x in context.saved_tensors)
+
+
 def vjp(function: Function, inputs: Sequence[Any], wanted: Sequence[int], cotangents: Sparse) -> Sparse:
     """The cotangents of the `wanted` inputs, given those of the results."""
     wanted = [position for position in wanted if is_continuous(inputs[position])]
-    create_graph, reached = torch.is_grad_enabled(), []
+    create_graph = torch.is_grad_enabled()
+    reached: list[int] = []
 
-    def pull(*primals: Tensor) -> list[Tensor]:
-        changed = dict(zip(wanted, primals))
+    def pull(*varied: Tensor) -> list[Tensor]:
+        changed = dict(zip(wanted, varied))
         results = function(*(changed.get(position, x) for position, x in enumerate(inputs)))
         if not (ends := [position for position in cotangents if results[position].requires_grad]):
             return []
         outputs, weights = ([each[position] for position in ends] for each in (results, cotangents))
-        found = sparse(torch.autograd.grad(outputs, primals, weights, create_graph=create_graph, allow_unused=True))
+        found = sparse(torch.autograd.grad(outputs, varied, weights, create_graph=create_graph, allow_unused=True))
         reached.extend(wanted[position] for position in found)
         return list(found.values())
 
     if not (wanted and cotangents):
         return {}
-    primals = [inputs[position] for position in wanted]
+    varied = [inputs[position] for position in wanted]
     if are_transforms_active():  # where only another transform may start to track a tensor
-        gradients = torch.func.vjp(lambda *primals: (primals[0], pull(*primals)), *primals, has_aux=True)[-1]
+        gradients: Any = torch.func.vjp(lambda *varied: (varied[0], pull(*varied)), *varied, has_aux=True)[-1]
     else:
         with torch.enable_grad():
-            gradients = pull(*(torch.ops.aten.alias(x).requires_grad_() for x in primals))
+            gradients = pull(*(torch.ops.aten.alias(x).requires_grad_() for x in varied))
     return dict(zip(reached, gradients))
 
 

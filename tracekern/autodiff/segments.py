@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tracekern.autodiff.folds import batch_at
-from tracekern.autodiff.products import dense, jvp, sparse
+from tracekern.autodiff.products import dense, jvp, primals, sparse
 from tracekern.torch_internals import set_forward_grad_enabled
 from tracekern.trace.primitives import SEGMENT_ENDS
 
@@ -48,7 +48,7 @@ class _Ends(torch.autograd.Function):
 
     @staticmethod
     def jvp(context: Any, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        (ids, *tensors), count = context.saved_tensors, context.count
+        (ids, *tensors), count = primals(context), context.count
 
         def function(*tensors: Tensor) -> list[Tensor]:
             return segment_ends(tensors[:count], ids, tensors[count:], context.mean)

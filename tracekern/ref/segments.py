@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from tracekern.context import unwrapped
 from tracekern.errors import BadIndexError
 from tracekern.torch_internals import assert_on_device
 
@@ -15,7 +16,7 @@ def segment_ends(
 ) -> list[torch.Tensor]:
     """`fills`, with the state at each segment's last row in that segment's place. A mean's last state is its count."""
     count = len(fills[0])
-    are_good = (ids[:-1] <= ids[1:]).all() & (ids[0] >= 0) & (ids[-1].long() < count)
+    are_good = unwrapped((ids[:-1] <= ids[1:]).all() & (ids[0] >= 0) & (ids[-1].long() < count)).all()
     if not ids.is_cpu:
         assert_on_device(are_good, BAD_IDS)
     elif not are_good:
