@@ -1,8 +1,10 @@
 """Runs one workload on our backends and on their peers, which together are the contestants."""
 
+import io
+import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Protocol
@@ -44,6 +46,30 @@ def function(recipe: Recipe, contestant: str, device: str) -> Callable[..., Any]
     return tk.jit(workload.fn, backend=contestant.removesuffix(TUNED), autotune=contestant.endswith(TUNED))
 
 
+class _TuningLog(logging.Handler):
+    """What the tuner said of each kernel: every plan's time, then the winner."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append("  " * (record.levelno == logging.DEBUG) + record.getMessage().partition("\n")[0][:300])
+
+
+@cache
+def _tune(job: "Job", contestant: str) -> str:
+    log, handler = logging.getLogger("tracekern.tuning"), _TuningLog()
+    log.setLevel(logging.DEBUG)
+    log.addHandler(handler)
+    try:
+        with redirect_stderr(io.StringIO()):  # many workers' bars would be one blur
+            job.call_once(contestant)
+    finally:
+        log.removeHandler(handler)
+    return "\n".join(handler.lines)
+
+
 @dataclass(frozen=True)
 class Bound:
     """A contestant with its inputs."""
@@ -82,11 +108,16 @@ class Job:
         start = time.perf_counter()
         for contestant in self.contestants:
             with suppress(Exception):
-                if contestant != "torch":
-                    self._bind(contestant, self.recipe.workload().make_inputs(self.device, self.scale)).run()
+                if contestant.endswith(TUNED):
+                    _tune(self, contestant)
+                elif contestant != "torch":
+                    self.call_once(contestant)
         with suppress(RuntimeError):
             torch.cuda.empty_cache()
         return time.perf_counter() - start
+
+    def call_once(self, contestant: str) -> None:
+        self._bind(contestant, self.recipe.workload().make_inputs(self.device, self.scale)).run()
 
     def measure(self) -> dict[str, Measurement]:
         workload, measurements = self.recipe.workload(), {}
@@ -112,6 +143,7 @@ class Job:
 
     def _measure(self, contestant: str, inputs: Inputs, error_of: Callable[..., float | None]) -> Measurement:
         workload, bound = self.recipe.workload(), self._bind(contestant, inputs)
+        plans = _tune(self, contestant) if contestant.endswith(TUNED) else None
         result = bound.run()
         error, repeats, failure = error_of(result), exact.same_bits(result, bound.run()), None
         if error and error > 1:
@@ -120,4 +152,4 @@ class Job:
             failure = "wrong: a second call gave other bits"
         floor_bytes = workload.floor_bytes(inputs, result)
         del result
-        return Measurement(bound.microseconds(), error, repeats, floor_bytes, bound.peak_bytes(), failure=failure)
+        return Measurement(bound.microseconds(), error, repeats, floor_bytes, bound.peak_bytes(), None, plans, failure)

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
-from benchmarks.results import PEERS, Results, Row
+from benchmarks.results import PEERS, TUNED, Results, Row
 from benchmarks.workloads import HEADLINE, SPECIALISTS, SPECIALISTS_DEVICE
 
 _FAILURES = {"wrong": "wrong", "TimeoutError": "too slow", "OutOfMemoryError": "out of memory"}
@@ -68,6 +68,30 @@ def means(results: Results) -> str:
         line("every row with a floor, over the peers of this run", [r for r in results.rows if r.floor_bytes], {})
     )
     return table(["geometric mean of the speed-up", *results.backends], lines)
+
+
+def tuning(results: Results) -> str:
+    backends = [each for each in results.backends if each + TUNED in results.backends]
+
+    def excess(row: Row, backend: str) -> str:
+        default, tuned = row.time(backend), row.time(backend + TUNED)
+        return (
+            f"{microseconds(default)}, {microseconds(tuned)} ({default / tuned - 1:+.0%})" if default and tuned else ""
+        )
+
+    lines = ([row.name, *(excess(row, each) for each in backends)] for row in results.rows)
+    return table(["microseconds by default and tuned, and the default's excess", *backends], lines)
+
+
+def winners(results: Results) -> str:
+    """The JSON file also has every other plan's time."""
+    return "\n".join(
+        f"{row.name}, {contestant.removesuffix(TUNED)}, {line}"
+        for row in results.rows
+        for contestant, measurement in sorted(row.measurements.items())
+        for line in (measurement.plans or "").splitlines()
+        if not line.startswith(" ")
+    )
 
 
 def costs(results: Results) -> str:

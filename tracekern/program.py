@@ -17,6 +17,7 @@ from tracekern.lower import lower
 from tracekern.lower.program import TileProgram
 from tracekern.schedule.options import Schedule
 from tracekern.schedule.plan import Limits, Plan
+from tracekern.schedule.planning import Planning
 from tracekern.schedule.rule import schedule
 
 if TYPE_CHECKING:
@@ -33,6 +34,16 @@ class Launch:
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
     program: TileProgram
+    kernel: Kernel
+    schedule: Schedule  # what the plan was made from
+
+    @classmethod
+    def of(
+        cls, kernel: Kernel, name: str, backend: KernelBackend, facts: Facts, limits: Limits, options: Schedule
+    ) -> Launch:
+        program = lower(kernel, schedule(kernel, facts, limits, options), facts, name)
+        reads, writes = tuple(kernel.reads), tuple(kernel.writes)
+        return cls(name, program.plan, backend.emit(program), reads, writes, program, kernel, options)
 
     def __repr__(self) -> str:
         return f"kernel {self.name}: {self.plan}"
@@ -55,6 +66,7 @@ class MachineCode:
 class Lowered:
     name: str
     backend: KernelBackend
+    limits: Limits
     floats: tuple[sympy.Symbol, ...]
     partition: Partition
     steps: tuple[Launch | Call, ...]
@@ -62,6 +74,11 @@ class Lowered:
     @property
     def kernels(self) -> list[Launch]:
         return [step for step in self.steps if isinstance(step, Launch)]
+
+    @property
+    def schedules(self) -> dict[str, Schedule]:
+        """What to pass as `schedule=` to get these plans again."""
+        return {kernel.name: kernel.schedule for kernel in self.kernels}
 
     @property
     def calls(self) -> list[Call]:
@@ -104,14 +121,13 @@ class Lowered:
     __repr__ = __str__
 
 
-def build(graph: Graph, backend: KernelBackend, facts: Facts, limits: Limits, options: Schedule) -> Lowered:
+def build(graph: Graph, backend: KernelBackend, facts: Facts, limits: Limits, planning: Planning) -> Lowered:
     parts = partition(graph, facts)
     kernels = [step for step in parts.steps if isinstance(step, Kernel)]
 
     def launch(kernel: Kernel) -> Launch:
         name = graph.name if len(kernels) == 1 else f"{graph.name}_{kernels.index(kernel) + 1}"
-        program = lower(kernel, schedule(kernel, facts, limits, options), facts, name)
-        return Launch(name, program.plan, backend.emit(program), tuple(kernel.reads), tuple(kernel.writes), program)
+        return Launch.of(kernel, name, backend, facts, limits, planning.schedule_for(name))
 
     steps = tuple(launch(step) if isinstance(step, Kernel) else step for step in parts.steps)
-    return Lowered(graph.name, backend, graph.floats, parts, steps)
+    return Lowered(graph.name, backend, limits, graph.floats, parts, steps)

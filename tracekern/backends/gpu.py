@@ -23,15 +23,15 @@ import torch
 from tracekern import disk
 from tracekern.backends import Runner
 from tracekern.errors import BackendError
-from tracekern.facts import Facts
+from tracekern.facts import Facts, Values
 from tracekern.fuse.partition import misalignment
 from tracekern.graph import Graph
 from tracekern.lower.program import TileProgram
 from tracekern.program import Launch, Lowered, MachineCode, build
 from tracekern.runner import make_runner
-from tracekern.schedule.options import Schedule
 from tracekern.schedule.plan import VECTOR_BYTES, Limits
 from tracekern.schedule.planning import Planning
+from tracekern.tuning.tuner import Tuner
 
 if TYPE_CHECKING:
     from tracekern.trace import Trace
@@ -92,24 +92,30 @@ class KernelBackend(ABC):
     def lower(
         self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], planning: Planning
     ) -> Lowered:
-        values, device = _values(sizes, tensors), trace.device
-        limits, schedule = self.limits, planning.schedule or Schedule()
-        if device.type == "cuda" and torch.cuda.is_available():
-            limits = replace(limits, multiprocessors=torch.cuda.get_device_properties(device).multi_processor_count)
-        programs = self._programs.setdefault(trace.graph, [])
-        for key, facts, lowered in reversed(programs):
-            if key == (limits, schedule) and facts.hold_for(values):
-                return lowered
-        facts = Facts(values)
-        lowered = build(trace.graph, self, facts, limits, schedule)
-        programs.append(((limits, schedule), facts, lowered))
-        del programs[:-_MOST_PROGRAMS]
-        return lowered
+        values = _values(sizes, tensors)
+        lowered = self._by_rule(trace, values, planning)
+        return Tuner(lowered, values, trace.device).lowered() if planning.autotune else lowered
 
     def bind(
         self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], planning: Planning
     ) -> Runner:
-        return make_runner(self.lower(trace, sizes, tensors, planning), _values(sizes, tensors), trace.device)
+        values = _values(sizes, tensors)
+        arguments = self._by_rule(trace, values, planning), values, trace.device
+        return Tuner(*arguments).runner() if planning.autotune else make_runner(*arguments)
+
+    def _by_rule(self, trace: Trace, values: Values, planning: Planning) -> Lowered:
+        limits, device = self.limits, trace.device
+        if device.type == "cuda" and torch.cuda.is_available():
+            limits = replace(limits, multiprocessors=torch.cuda.get_device_properties(device).multi_processor_count)
+        programs = self._programs.setdefault(trace.graph, [])
+        for key, facts, lowered in reversed(programs):
+            if key == (limits, planning.schedule) and facts.hold_for(values):
+                return lowered
+        facts = Facts(values)
+        lowered = build(trace.graph, self, facts, limits, planning)
+        programs.append(((limits, planning.schedule), facts, lowered))
+        del programs[:-_MOST_PROGRAMS]
+        return lowered
 
     def launcher(self, launch: Launch, device: torch.device) -> Launcher:
         if (launch.source, device) not in self._launchers:
