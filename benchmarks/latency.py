@@ -25,6 +25,7 @@ from benchmarks.tables import table
 from benchmarks.workloads import WORKLOADS, ema
 from tracekern import backends
 
+COMMAND = "python -m benchmarks.latency"
 FIRST_CALLS = ("cumsum_rows", "cumsum_1d", "ema_rows", "mingru", "softmax", "segment_sum", "selective_scan")
 Figures = dict[str, str]
 
@@ -94,7 +95,7 @@ def figures_table(figures: dict[str, Figures]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.latency", description=__doc__)
+    parser = argparse.ArgumentParser(COMMAND, description=__doc__)
     parser.add_argument("--backends", nargs="+", default=["triton", "cute"])
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     options = parser.parse_args(argv)

@@ -58,9 +58,14 @@ def describe_machine(device: str) -> dict[str, str]:
     if torch.device(device).type == "cuda":
         name = torch.cuda.get_device_name(device)
     else:
-        name = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+        name = f"{platform.machine()} CPU x {torch.get_num_threads()}"
     found = {name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
     return {"device": name, **found}
+
+
+def describe_run(machine: dict[str, str]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine.items() if name != "device")
+    return f"{machine['device']} ({versions})"
 
 
 @dataclass
@@ -71,10 +76,10 @@ class Results:
     scale: float
     rows: list[Row]
 
-    def __str__(self) -> str:
-        device, *packages = self.machine.items()
-        versions = ", ".join(f"{name} {version}" for name, version in packages)
-        return f"{device[1]}; {versions}; a copy moves {self.copy_bytes_per_microsecond / 1e6:.3g} TB/s"
+    @property
+    def origin(self) -> str:
+        rate = self.copy_bytes_per_microsecond / 1e6
+        return f"`{self.command}` on {describe_run(self.machine)}. A copy moved {rate:.3g} TB/s."
 
     @property
     def backends(self) -> list[str]:

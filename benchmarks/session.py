@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 import shlex
 import sys
 import time
@@ -27,7 +28,8 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpar
     parser.add_argument("--patience", type=float, default=90, help="seconds after which a worker's job has failed")
     parser.add_argument("--seconds", type=float, default=math.inf, help="leave out what does not fit in this time")
     options = parser.parse_args(argv)
-    options.command = f"{parser.prog} {shlex.join(sys.argv[1:] if argv is None else argv)}".strip()
+    arguments = re.sub(r"--json[ =]('[^']*'|\S+)", "", shlex.join(sys.argv[1:] if argv is None else argv))
+    options.command = " ".join([parser.prog, *arguments.split()])
     on_cuda = torch.device(options.device).type == "cuda"
     if on_cuda and not torch.cuda.is_available():
         parser.error("there is no CUDA device: try --device cpu --scale 1e-4")
@@ -44,7 +46,7 @@ def run(jobs: Sequence[Job], options: argparse.Namespace, names: Sequence[str] |
         compiled = time.monotonic()
         rate = timing.copy_rate(options.device, options.scale)
         results = Results(describe_machine(options.device), rate, options.command, options.scale, [])
-        print(f"{results}\nCompiled for {compiled - start:.0f} s.", flush=True)
+        print(f"{results.origin}\nCompiled for {compiled - start:.0f} s.", flush=True)
         for job, measurements in crew.measure(start + options.seconds):
             for contestant, measurement in measurements.items():
                 seconds = crew.compile_seconds.get(job)

@@ -73,7 +73,11 @@ def worst(results: Results, count: int) -> str:
 
 def behind_torch(results: Results) -> str:
     rows = [row for row in results.rows if any(_trails_torch(row, each) for each in results.backends)]
-    return _cases(results, rows) if rows else "No case is over 10% slower than torch's op."
+    return (
+        f"Over 10% slower than torch's op:\n\n{_cases(results, rows)}"
+        if rows
+        else "No case is over 10% slower than torch's op."
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,7 +1,7 @@
 """The workloads' results as Markdown tables."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks.results import PEERS, TUNED, Results, Row
 from benchmarks.workloads import HEADLINE, SPECIALISTS, SPECIALISTS_DEVICE
@@ -40,16 +40,18 @@ def _specialists(results: Results) -> dict[str, tuple[float, str]]:
     return SPECIALISTS if results.machine["device"] == SPECIALISTS_DEVICE and results.scale == 1 else {}
 
 
-def times(results: Results) -> str:
+def times(results: Results, describe: Callable[[str], str] | None = None) -> str:
     rate, contestants, specialists = results.copy_bytes_per_microsecond, results.contestants, _specialists(results)
 
     def line(row: Row) -> list[str]:
-        cells = [row.name, microseconds(row.floor_bytes and row.floor_bytes / rate)]
+        cells = [row.name, *([describe(row.name)] if describe else [])]
+        cells += [microseconds(row.floor_bytes and row.floor_bytes / rate)]
         cells += [cell(row, each, rate) for each in contestants]
         return cells + ["{} {}".format(*specialists.get(row.name, ("", ""))).strip()] * bool(specialists)
 
-    head = ["workload", "floor", *contestants, *["specialist (earlier run)"] * bool(specialists)]
-    return table(head, map(line, results.rows))
+    labels = ["workload", *["first input"] * bool(describe)]
+    head = [*labels, "floor", *contestants, *["specialist (earlier measurement)"] * bool(specialists)]
+    return table(head, map(line, results.rows), len(labels))
 
 
 def means(results: Results) -> str:
@@ -61,11 +63,15 @@ def means(results: Results) -> str:
         return cells
 
     headline = [row for row in results.rows if row.name in HEADLINE]
-    lines = [line("headline, over the peers of this run", headline, {})]
+    lines = [line("headline, over torch, torch.compile and JAX", headline, {})]
     if results.peers and (specialists := _specialists(results)):
         lines.append(line("headline, also over the specialists' earlier figures", headline, specialists))
     lines.append(
-        line("every row with a floor, over the peers of this run", [r for r in results.rows if r.floor_bytes], {})
+        line(
+            "every row but small_call, over torch, torch.compile and JAX",
+            [r for r in results.rows if r.floor_bytes],
+            {},
+        )
     )
     return table(["geometric mean of the speed-up", *results.backends], lines)
 

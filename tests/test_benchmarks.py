@@ -2,17 +2,19 @@
 
 import math
 import os
+import re
 import time
 from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
-from benchmarks import cases, exact, scaling, sweep
+from benchmarks import __main__ as workloads
+from benchmarks import cases, exact, report, scaling, sweep
 from benchmarks.measure import Job
 from benchmarks.results import Results
 from benchmarks.workers import Crew
-from benchmarks.workloads import Named
+from benchmarks.workloads import WORKLOADS, Named
 
 SMALL = ["--device", "cpu", "--workers", "0"]
 
@@ -91,3 +93,28 @@ def test_jobs_past_the_deadline_are_left_out():
     with Crew(0, patience=1) as crew:
         crew.compile([Job(Named("small_call"), ("torch",), "cpu")], math.inf)
         assert not list(crew.measure(time.monotonic()))
+
+
+def test_the_report_fills_its_markers_and_leaves_the_prose(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(scaling, "SCANNED_DIMS", {})
+    for name, command, arguments in [
+        ("workloads", workloads, ["cumsum_rows", "--peers"]),
+        ("peers", workloads, ["cumsum_rows", "--backends", "--peers", "torch"]),
+        ("tuned", workloads, ["cumsum_rows", "--tuned", "--peers"]),
+        ("cpu", workloads, ["ema_1d", "--peers", "torch"]),
+        ("sweep", sweep, ["--only", "1"]),
+        ("scaling", scaling, []),
+    ]:
+        assert command.main([*arguments, *SMALL, "--scale", "3e-7", "--json", str(tmp_path / f"{name}.json")]) == 0
+    (page := tmp_path / "page.md").write_text(before := report.PAGE.read_text())
+    report.main([str(tmp_path), "--page", str(page)])
+    after, part = page.read_text(), re.compile("<!-- (?!latency|end).*?<!-- end -->", re.DOTALL)
+    assert part.split(after) == part.split(before) and str(tmp_path) not in after
+    assert all("CPU" in each and "|--:|" in each for each in part.findall(after))
+    assert "| floor | eager | torch |" in part.findall(after)[0]
+    assert "recurrence" in (tmp_path / report.CHART).read_text()
+
+
+def test_every_workload_can_be_described():
+    assert {report._first_input(name) for name in WORKLOADS} > {"float32 [8192, 8192]", "bfloat16 [8, 4096, 2048]"}
