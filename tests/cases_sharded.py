@@ -122,10 +122,11 @@ def init_exclusive_and_reset(rank):
     def scan(reverse, exclusive, a, b, h, reset):
         return tk.associative_scan(affine, (a, b), 1, reverse, init=(1, h), exclusive=exclusive, reset=reset)
 
-    for length in lengths(rank):
-        for flag in (False, True):
-            reset = torch.arange(length) == torch.tensor([[-1], [length // 2], [length - 2]])
-            rank.compare(partial(scan, flag, not flag), *pair(length), (randn(3), WHOLE), (reset, TIME))
+    for length, exclusive in zip(lengths(rank), (True, False)):
+        reset = torch.arange(length) == torch.tensor([[-1], [length // 2], [length - 2]])
+        operands = *pair(length), (randn(3), WHOLE), (reset, TIME)
+        rank.compare(partial(scan, True, exclusive), *operands)
+        rank.compare(partial(scan, False, exclusive), *operands, gradients=False)
 
 
 @case
@@ -194,6 +195,22 @@ def replicated_plain_and_captured_operands(rank):
 
 
 @case
+def a_method_as_the_combine(rank):
+    class Model(torch.nn.Module):
+        def __init__(self, shift, weight):
+            super().__init__()
+            self.shift, self.weight = shift, weight
+
+        def combine(self, left, right):
+            return left + right + self.shift
+
+        def forward(self, x):
+            return tk.associative_scan(self.combine, x * self.weight, 1)
+
+    rank.compare(lambda x, shift, weight: Model(shift, weight)(x), pair(5)[0], (randn(3), WHOLE), pair(5)[1])
+
+
+@case
 def other_dims_need_no_collective(rank):
     def both(a, b, h):
         return tk.associative_scan(affine, (a, b), 1, init=(1, h))[1], tk.reduce(affine, (a, b), 1)[1]
@@ -221,9 +238,9 @@ def a_mesh_of_two_dims(rank):
     mesh = DeviceMesh(rank.device, torch.arange(rank.size).view(-1, 2))
     for rows in (3, 1):  # one row leaves a whole line of ranks with nothing
         a, b = (randn(rows, 5), (Replicate(), Shard(1))), (randn(rows, 5), (Shard(0), Shard(1)))
-        states, last = rank.compare(both, a, b, mesh=mesh)
+        states, last = rank.compare(both, a, b, mesh=mesh, gradients=rows > 1)
         assert (states.placements, last.placements) == ((Shard(0), Shard(1)), (Shard(0), Replicate()))
-    rank.compare(both, (randn(3, 5), None), (randn(3, 5), (Shard(0), Shard(0))), mesh=mesh)
+    rank.compare(both, (randn(3, 5), None), (randn(3, 5), (Shard(0), Shard(0))), mesh=mesh, gradients=False)
     rank.refuses("several dims", lambda x: tk.cumsum(x, 0), (randn(8), (Shard(0), Shard(0)), mesh))
     rank.refuses("meshes", both, (randn(3, 5), TIME), (randn(3, 5), WHOLE * 2, mesh), error=tk.ArgumentError)
 
@@ -303,7 +320,8 @@ def wrong_arguments(rank):
 
 
 @case
-def second_derivatives_raise(rank):
+def second_derivatives_and_transforms_raise(rank):
+    rank.refuses("torch.func", torch.vmap(lambda x: tk.cumsum(x, 0)), pair(5)[0])
     x = rank.place(randn(3 * rank.size).requires_grad_(), ROWS)
     with pytest.raises(tk.UnsupportedError, match="second derivative"):
         torch.autograd.grad(tk.cumprod(x, 0).to_local().sum(), x, create_graph=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 
+from tracekern.autodiff.derived import Derived
 from tracekern.context import ON_SHARDS, explained
 from tracekern.errors import UnsupportedError
 from tracekern.jitted import jit
@@ -32,6 +33,8 @@ def run(fn: Any, args: Any, kwargs: Any, backend: str | None, planning: Planning
                 f"`{fn.__name__.lstrip('_')}` cannot take or capture a DTensor: "
                 "pass its `.to_local()` to work on each shard alone, or its `.full_tensor()`"
             )
+        if isinstance(fn, Derived):
+            raise UnsupportedError("torch.func cannot transform a scan or jitted call on DTensors: use `.backward()`")
         return fn(*args, **kwargs)
 
     try:

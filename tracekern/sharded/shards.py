@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from tracekern.errors import ArgumentError, UnsupportedError
 from tracekern.jitted import jit
 from tracekern.operands import flatten_like, prepare
+from tracekern.sharded.captured import Captured, is_replicated, stand_in
 from tracekern.sharded.collective import AlwaysGradient
 from tracekern.torch_internals import pytree
-from tracekern.trace.signature import reached
-from tracekern.trace.walk import Walk
+from tracekern.translate.calls import tensors_in
 
 
 class Arguments(NamedTuple):
@@ -34,20 +35,15 @@ def _survey(*arguments: Any) -> tuple[tuple[int, ...], int, list[int]]:
     return tuple(operands.shape), operands.dim, [x.ndim - len(operands.shape) for x in operands.leaves]
 
 
-def _stand_in(x: Tensor) -> Tensor:
-    """Of the whole tensor's shape, in no memory."""
-    return torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
-
-
 class Shards:
     """`local` is the same call on this rank's part. A plain tensor counts as replicated."""
 
     def __init__(self, whole: Arguments) -> None:
-        self._captured = reached(whole.combine, (), {})
-        self._find_mesh([*pytree.tree_leaves((whole.xs, whole.init, whole.reset)), *self._captured.leaves])
+        captured = Captured(whole.combine)
+        self.mesh = _mesh_of(tensors_in(whole[1:]), captured.tensors)
         # Checked on the whole shapes, a wrong argument raises on every rank, and before any collective.
-        stand_ins = pytree.tree_map_only(Tensor, _stand_in, whole[1:])
-        self.shape, self.dim, element_ndims = _survey(self._with_captured(whole.combine, _stand_in), *stand_ins)
+        stand_ins = Arguments(captured.for_checks, *pytree.tree_map_only(Tensor, stand_in, whole[1:]))
+        self.shape, self.dim, element_ndims = _survey(*stand_ins)
 
         leaves, structure = pytree.tree_flatten(whole.xs)
         inits = [] if whole.init is None else flatten_like(structure, whole.init, "init")
@@ -65,45 +61,26 @@ class Shards:
         self.tensors: list[Tensor] = []  # the local ones that need gradients
         *parts, reset = (self._part(x, dims) if isinstance(x, Tensor) else x for x, dims in operands)
         self.local = whole._replace(
-            combine=self._with_captured(whole.combine, self._to_local),
             xs=structure.unflatten(parts[: len(leaves)]),
             init=structure.unflatten(parts[len(leaves) :]) if inits else None,
             reset=reset,
         )
-        if self._captured.leaves and set(self.sharded) - {None, self.dim}:
+        if captured.tensors:
+            steps = [self._one_step(x, dims) if isinstance(x, Tensor) else x for x, dims in operands[: len(leaves)]]
+            probe = stand_ins._replace(xs=structure.unflatten(steps), reset=None)
+            self.local = self.local._replace(combine=captured.replaced(self._captured_part, *probe[1:]))
             self._check_captured_fit()
 
-    def _find_mesh(self, values: Sequence[Any]) -> None:
-        meshes = {x.device_mesh for x in values if isinstance(x, DTensor)}
-        if not meshes:
-            raise ArgumentError("only xs, init, reset and what the combine captures can be DTensors")
-        if len(meshes) > 1:
-            raise ArgumentError(f"the DTensors are on different meshes, {' and '.join(sorted(map(str, meshes)))}")
-        self.mesh = meshes.pop()
-        if self.mesh.get_coordinate() is None:
-            raise ArgumentError("this rank is not in the DTensors' mesh: call the scan only on ranks that are")
+    def _one_step(self, x: Tensor, dims: Sequence[int | None]) -> Tensor:
+        return stand_in(x, [1 if dim == self.dim else size for size, dim in zip(x.shape, dims)])
 
-    def _with_captured(self, combine: Any, replace: Any) -> Any:
-        if not self._captured.leaves:
-            return combine
-        replaced = set()
-
-        def stand_in(x: Any) -> Any:
-            if isinstance(x, DTensor) and not all(placement.is_replicate() for placement in x.placements):
-                raise UnsupportedError(
-                    f"the combine captures a DTensor placed as {x.placements}, but only a replicated one will do: "
-                    "make it a leaf of xs that the combine passes on, or redistribute it"
-                )
-            replaced.add(id(x))
-            return replace(x) if isinstance(x, Tensor) else x
-
-        combine = Walk(self._captured.uses, stand_in).call(combine, (), {})[0]
-        if any(id(x) not in replaced and (isinstance(x, DTensor) or x.requires_grad) for x in self._captured.leaves):
+    def _captured_part(self, x: Tensor) -> Tensor:
+        if isinstance(x, DTensor) and not (is_replicated(x) and x.device_mesh == self.mesh):
             raise UnsupportedError(
-                "in a sharded scan, the combine cannot reach a DTensor or a parameter through a class, a slot or a "
-                "cycle of references: put it in a local variable first"
+                f"the combine captures a DTensor placed as {x.placements} on {x.device_mesh}, but only a replicated "
+                "one on the operands' mesh will do: make it a leaf of xs that the combine passes on, or redistribute it"
             )
-        return combine
+        return self._to_local(x)
 
     def _check_captured_fit(self) -> None:
         try:
@@ -179,6 +156,18 @@ class Shards:
         ]
         whole = torch.empty(shape, device="meta")
         return DTensor.from_local(local, self.mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def _mesh_of(operands: Sequence[Tensor], captured: Sequence[Tensor]) -> DeviceMesh:
+    ours, theirs = ({x.device_mesh for x in each if isinstance(x, DTensor)} for each in (operands, captured))
+    if not (meshes := ours or theirs):
+        raise ArgumentError("only xs, init, reset and what the combine captures can be DTensors")
+    mesh, *others = meshes
+    if others:
+        raise ArgumentError(f"the DTensors are on different meshes, {' and '.join(sorted(map(str, meshes)))}")
+    if mesh.get_coordinate() is None:
+        raise ArgumentError("this rank is not in the DTensors' mesh: call the scan only on ranks that are")
+    return mesh
 
 
 def chunk(span: range, ranks: int, rank: int) -> range:
