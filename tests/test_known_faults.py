@@ -1,6 +1,6 @@
 """Faults that scan tools are known for. Each test has the right answer written out, and runs on every backend.
 
-Those of large tensors, segments, tiles and complex numbers are with the other tests of these.
+Those of large tensors, segments, tiles, complex numbers and start-up are with the other tests of these.
 """
 
 import math
@@ -9,6 +9,7 @@ import pytest
 import torch
 from cases import affine, ema
 from conftest import DEVICE
+from torch.autograd import grad
 from torch.testing import assert_close
 
 import tracekern as tk
@@ -175,6 +176,45 @@ def test_nothing_to_scan(run, shape, dim):
 def test_bias_then_cumsum_just_past_a_threshold(run):
     x, bias = (4 * normal(1, 129, 64)).round(), torch.arange(64.0, device=DEVICE)
     assert_equal(run(lambda x, bias: (x + bias).cumsum(1), x, bias), (x + bias).cumsum(1))
+
+
+def differentiable(*rows):
+    return [tensor(row, torch.float32).requires_grad_() for row in rows]
+
+
+def test_gradients_of_a_recurrence(run):
+    a, b = differentiable([2, 3, 5], [7, 11, 13])
+    h = run(ema, a, b, 0)
+    assert [x.tolist() for x in (h, *grad(h.sum(), (a, b)))] == [[7, 32, 173], [0, 42, 32], [19, 6, 1]]
+
+
+def test_gradients_at_ties_are_those_of_the_loop(run):
+    (x,) = differentiable([1, 1, 1, 1])
+    y = run(lambda x: tk.associative_scan(torch.maximum, x, 0), x)
+    assert grad(y[-1], x)[0].tolist() == [0.125, 0.125, 0.25, 0.5]
+
+
+def test_a_nan_before_a_reset_spoils_no_gradient_after_it(run):
+    a, b = differentiable([1, NAN, 2, 3, 2], [1, NAN, 1, 1, 1])
+    reset = tensor([False, False, True, False, False])
+    h = run(lambda a, b: tk.associative_scan(affine, (a, b), 0, reset=reset)[1], a, b)
+    assert [x[2:].tolist() for x in (h, *grad(h.sum(), (a, b)))] == [[1, 4, 9], [0, 3, 4], [10, 3, 1]]
+
+
+def test_gradient_of_the_initial_state(run):
+    a, b, state = differentiable([0.5, 0.5], [1, 1], 4)
+    h = run(lambda a, b, state: tk.associative_scan(affine, (a, b), 0, init=(1, state))[1], a, b, state)
+    assert (h.tolist(), grad(h[-1], state)[0].item()) == ([3, 2.5], 0.25)
+
+
+def test_backward_takes_memory_linear_in_the_length(gpu_backend):
+    length = 262_144
+    a, b = (torch.ones(length, device=DEVICE, requires_grad=True) for _ in range(2))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    _, of_b = grad(tk.jit(ema, backend=gpu_backend)(a, b, 0).sum(), (a, b))
+    assert torch.cuda.max_memory_allocated() - before <= 8 * a.nbytes  # a copy for each level of a tree makes 18
+    assert_equal(of_b, torch.arange(length, 0.0, -1, device=DEVICE))
 
 
 def test_function_without_source(run):

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import test_bad_indices
+import torch
 from cases import Draw
 from conftest import DEVICE, in_new_process
 from test_conformance import CASES
@@ -50,6 +51,20 @@ def run_cases(group, backend):
     print("all ran")
 
 
+def run_gradients(backend):
+    case = CASES["selective_scan"]
+
+    def gradients(fn, device):
+        inputs = [x.requires_grad_() for x in case.draw(Draw((2, 300), -1, device))]
+        return [x.cpu() for x in torch.autograd.grad(fn(*inputs).sum(), inputs)]
+
+    wanted = gradients(tk.jit(case.fn, backend="ref"), "cpu")
+    for kind in RUNS:
+        fn = tk.jit(case.fn, backend=backend, schedule=tk.Schedule(kind, tile=128, warps=4))
+        torch.testing.assert_close(gradients(fn, DEVICE), wanted, rtol=1e-4, atol=1e-4)
+    print("all ran")
+
+
 def run_bad_indices(backend):
     """Other threads run on while one trips an assertion. Without the assertions, all of them do."""
     effect = Builder.effect
@@ -82,6 +97,11 @@ def assert_clean(tool, function, *args):
 @pytest.mark.parametrize("group", RUNS)
 def test_schedules(group, tool, gpu_backend):
     assert_clean(tool, run_cases, group, gpu_backend)
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_gradients(tool, gpu_backend):
+    assert_clean(tool, run_gradients, gpu_backend)
 
 
 def test_bad_indices_stay_inside_their_tensors(gpu_backend):

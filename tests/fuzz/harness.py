@@ -118,7 +118,10 @@ class Check:
         else:
             fn, device = tk.jit(self.fn, backend=name, schedule=self.schedule), DEVICE
         if arch:
-            fn.lower(*_arguments(self.calls[0], "cpu")).compile(arch=arch)
+            arguments = _arguments(self.calls[0], "cpu")
+            fn.lower(*arguments).compile(arch=arch)
+            if any(gradient.any() for gradient in self.expected[0][1].values()):
+                fn.lower_backward(*arguments).compile(arch=arch)
             return
         for call, (inputs, (wanted, wanted_gradients)) in enumerate(zip(self.calls, self.expected)):
             results, gradients = self._run(fn, inputs, device, differentiates=name != "evaluator")

@@ -83,7 +83,7 @@ def _schedule(draft, folds):
         warps=sometimes(*(warps for warps in (1, 2, 4, 8) if warps * ELEMENTS_PER_WARP >= tile * across or warps == 8)),
         vector=sometimes(1, 2, 4, 8),
         radix=sometimes(2, 2, 4, 32 if across <= 8 else 2) if kind == "split" else None,
-        lead=sometimes(0, 1, 3) if kind == "split" else None,
+        lead=draft.choose(0, 1, 3, None if tile * across >= 1024 else 2) if kind == "split" else None,
         prefetch=sometimes(False, True) if kind == "looped" else None,
     )
 
