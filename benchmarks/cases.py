@@ -20,6 +20,7 @@ FLOATS = (torch.float32, torch.float32, torch.float64, *HALVES)  # the commonest
 COMPLEX = (torch.complex64, torch.complex128)
 SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _MOST_BYTES = 8e9  # of a case's tensors, which leaves room for the check
+_LONGEST_CHECKED = 7e8  # for one real leaf, forward: whole sequences are checked in float64
 _CHECKED_ELEMENTS = 1 << 22
 
 
@@ -184,12 +185,11 @@ class _Sampled(Workload):
         shape = list(inputs[0].shape)
         most = max(1, _CHECKED_ELEMENTS // shape.pop(self.case.dim))
         count = math.prod(shape)
-        picked = (
-            range(count)
-            if count <= most
-            else sorted({0, count - 1, *random.Random(0).choices(range(count), k=min(most, 4096))})
-        )
-        index = torch.unravel_index(torch.as_tensor(picked, device=inputs[0].device), (1, *shape))
+        if count <= most:
+            picked = torch.arange(count)
+        else:
+            picked = torch.tensor(sorted({0, count - 1, *random.Random(0).choices(range(count), k=min(most, 4096))}))
+        index = torch.unravel_index(picked.to(inputs[0].device), (1, *shape))
 
         def rows(x: Tensor) -> Tensor:
             return x.detach().movedim(self.case.dim, -1)[None][index]
@@ -242,11 +242,14 @@ def draw_case(seed: int, index: int, scale: float = 1.0) -> Case:
     op = OPS[name]
     dtype, leaves = rng.choice(op.dtypes), rng.choice([2, 2, 2, 3, 4, 5, 6]) if op.in_torch is None else 1
     backward = dtype in op.differentiable and rng.random() < 0.3
-    [exponents] = rng.choices([(3, 7), (7, 8.3), (8.3, 9.2)], [25, 65, 10])
+    [exponents] = rng.choices([(3, 7), (7, 8.3), (8.3, 9.6)], [25, 65, 10])
     result_bytes = 8 * (name == "cummax" or dtype not in FLOATS + COMPLEX)
     element_bytes = (2 * leaves * dtype.itemsize + result_bytes) * (4 if backward else 1)
     shape = _draw_shape(rng, scale * min(10 ** rng.uniform(*exponents), 1e9, _MOST_BYTES / element_bytes))
     layout = _draw_layout(rng, len(shape))
     layouts = (_draw_layout(rng, len(shape)) if leaves > 1 and rng.random() < 0.3 else layout, *[layout] * (leaves - 1))
     reverse, direct = op.is_ours and op.is_scan and rng.random() < 0.25, op.is_ours and rng.random() < 0.3
-    return Case(name, shape, rng.randrange(len(shape)), dtype, layouts, reverse, backward, direct, f"#{index}")
+    dim, weight = rng.randrange(len(shape)), leaves * (1 + dtype.is_complex) * (3 if name == "cummax" else 1)
+    longest = int(_LONGEST_CHECKED / (weight * (6 if backward else 1) * (3 if len(shape) > 1 else 1)))
+    shape = (*shape[:dim], min(shape[dim], longest), *shape[dim + 1 :])
+    return Case(name, shape, dim, dtype, layouts, reverse, backward, direct, f"#{index}")

@@ -2,6 +2,7 @@
 
 import platform
 import re
+import shlex
 from pathlib import Path
 
 import cutlass
@@ -37,7 +38,8 @@ class CuteBackend(KernelBackend):
         module = load_module(launch.source)
         pointers = [make_ptr(dtype, 0, AddressSpace.gmem) for dtype in module.POINTEES]
         arguments = (Int32(0), make_fake_stream(), *pointers, *(dtype(0) for dtype in module.SCALARS))
-        options = f"{module.OPTIONS} --gpu-arch sm_{capability} --keep-ptx --keep-cubin --dump-dir {folder}"
+        kept = f"--keep-ptx --keep-cubin --dump-dir {shlex.quote(str(folder))}"
+        options = f"{module.OPTIONS} --gpu-arch sm_{capability} {kept}"
         # The DSL's own engine would go unused: every kernel is loaded from its object file.
         compiled = cute.compile(module.launch, *arguments, options=options, no_jit_engine=True)
         compiled.export_to_c(str(folder / "host.o"), module.__name__)
