@@ -1,5 +1,6 @@
 """The caches between a call and a backend: its signature, then its trace, then a runner for its exact metadata."""
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +14,7 @@ from tracekern.autodiff.derived import Backward, Derived, obstacle
 from tracekern.context import LOCK
 from tracekern.errors import ArgumentError, BackendError, UnsupportedError
 from tracekern.schedule.planning import Planning
+from tracekern.torch_internals import is_faking
 from tracekern.trace import Trace
 from tracekern.trace.signature import Ambient, Reading, Signature, check_tensor, has_tangent, make_signature
 from tracekern.trace.symbols import describe
@@ -139,8 +141,8 @@ class Cache:
                 break
         return on_shards(fn, args, kwargs, target, self._miss)
 
-    def _miss(self, fn: Any, args: Any, kwargs: Any, target: Target) -> Any:
-        """Makes the call, and leaves a runner for the next one like it."""
+    def traced_for(self, fn: Any, args: Any, kwargs: Any, target: Target) -> tuple[Traced, backends.Backend]:
+        """The call's trace, and the backend that will run it."""
 
         def backend_for(trace: Trace) -> backends.Backend:
             backend = backends.get(target.backend or ("triton" if trace.device.type == "cuda" else "eager"))
@@ -148,12 +150,22 @@ class Cache:
                 raise BackendError(f"the {backend.name!r} backend cannot run on {trace.device}: {reason}")
             return backend
 
+        traced = self.traced(fn, args, kwargs, target.key, lambda trace: hasattr(backend_for(trace), "lower"))
+        return traced, backend_for(traced.trace)
+
+    def _miss(self, fn: Any, args: Any, kwargs: Any, target: Target) -> Any:
+        """Makes the call, and leaves a runner for the next one like it."""
+        if is_faking():
+            from tracekern.embed.calls import call_on_fakes  # which imports this module
+
+            return call_on_fakes(self, fn, args, kwargs, target)
         with LOCK:
-            traced = self.traced(fn, args, kwargs, target.key, lambda trace: hasattr(backend_for(trace), "lower"))
-            entry, key, call, backend = traced.entry, traced.key, traced.call, backend_for(traced.trace)
+            traced, backend = self.traced_for(fn, args, kwargs, target)
+            entry, key, call = traced.entry, traced.key, traced.call
             for tensor in call.tensors:
                 check_tensor(tensor)
-            run = _with_results(traced, _runner(traced, backend, target))
+            tracked = under_autograd(traced, backend, target)
+            run = _with_results(traced, tracked(lambda: backend.bind(*traced.backend_arguments(), target.planning)))
             if traced.trace.pinned:
                 _store(entry.pinned, key, tuple({*entry.pinned.get(key, ()), *traced.trace.pinned}), MAX_RUNNERS)
             _store(entry.runs, entry.full_key(key, call.floats), run, MAX_RUNNERS)
@@ -169,45 +181,52 @@ def _compiled(trace: Trace, target: Target, kind: type[Derived]) -> Callable[...
     return lambda *args: cache.call(fn, args, {}, target)
 
 
-def _runner(traced: Traced, backend: backends.Backend, target: Target) -> backends.Runner:
-    """The backend's runner, under whatever autograd and torch.func need for this call."""
-    trace, sizes, tensors = traced.backend_arguments()
-    bind = partial(backend.bind, trace, sizes, tensors, target.planning)
-    settings: Ambient | None = traced.key[0]
-    transformed = settings is not None and (settings.transformed or any(map(has_tangent, tensors)))
+def under_autograd(
+    traced: Traced, backend: backends.Backend, target: Target, opaque: bool = False
+) -> Callable[[Callable[[], backends.Runner]], backends.Runner]:
+    """Puts a runner, which it makes only if needed, under whatever autograd and torch.func need for this call.
+
+    An `opaque` runner is an op in a graph of torch's, and the call has only stand-ins for its tensors.
+    """
+    trace, settings = traced.trace, traced.key[0]
+    tensors = [traced.call.tensors[i] for i in trace.tensors]
+    forward_mode = isinstance(settings, Ambient) and settings.forward_mode
+    transformed = (isinstance(settings, Ambient) and settings.transformed) or (
+        forward_mode and (opaque or any(map(has_tangent, tensors)))
+    )
     if not (transformed or any(trace.differentiable)):
-        return bind()
-    _check_gradients(trace, backend)
-    if backend.differentiable and (obstacle(trace) or (settings and settings.forward_mode)):
-        return bind()
-    call = Differentiable(trace, partial(_compiled, trace, target))
-    return call.transformed if transformed else call.recorded(bind(), bits([x.requires_grad for x in tensors]))
+        return operator.call
+    is_seen_by_autograd = backend.differentiable and not opaque
+    _check_gradients(trace, is_seen_by_autograd)
+    if is_seen_by_autograd and (forward_mode or obstacle(trace)):
+        return operator.call
+    call, needed = Differentiable(trace, partial(_compiled, trace, target)), bits([x.requires_grad for x in tensors])
+    return lambda bind: call.transformed if transformed else call.recorded(bind(), needed)
 
 
-def _check_gradients(trace: Trace, backend: backends.Backend) -> None:
+def _check_gradients(trace: Trace, is_seen_by_autograd: bool = False) -> None:
     if trace.hidden_gradient is not None:
         raise UnsupportedError(
             "a trace would lose this line's own rule for gradients (an autograd.Function, or a write or a "
             "forward-mode value under no_grad): move it out of the function, or use backend='ref'",
             trace.hidden_gradient,
         )
-    if not backend.differentiable and (node := obstacle(trace)):
+    if not is_seen_by_autograd and (node := obstacle(trace)):
         raise UnsupportedError(
-            f"the {backend.name!r} backend has no gradients or vmap for `{node.target.overloadpacket.__name__}`: "
-            "use backend='eager', or call it under torch.no_grad()",
+            f"`{node.target.overloadpacket.__name__}` has gradients and vmap only on backend='eager', outside "
+            "torch.compile: use that, or call it under torch.no_grad()",
             node.meta.get("location"),
         )
 
 
-def traced_backward(traced: Traced, backend: backends.Backend) -> Traced:
+def traced_backward(traced: Traced) -> Traced:
     """The backward of a call, for a contiguous cotangent of each result that requires a gradient."""
     trace, _, tensors = traced.backend_arguments()
     if not any(trace.differentiable):
         raise ArgumentError("no result requires a gradient: call `requires_grad_()` on the inputs that should get one")
-    _check_gradients(trace, backend)
+    _check_gradients(trace)
     cotangents = tuple(
-        torch.empty(shape, dtype=x.dtype, device=trace.device) if needed else None
-        for x, shape, needed in zip(trace.outputs, trace.output_shapes(traced.ints), trace.differentiable)
+        x if needed else None for x, needed in zip(trace.empty_outputs(traced.ints), trace.differentiable)
     )
     floats, needed = [traced.call.floats[i] for i in trace.floats], bits([x.requires_grad for x in tensors])
     cache, fn = _derived(trace, Backward)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from tracekern import backends
 from tracekern.context import ACTIVE, ON_SHARDS
@@ -16,6 +18,7 @@ from tracekern.graph import Graph
 from tracekern.ref import oracle
 from tracekern.schedule.options import Schedule
 from tracekern.schedule.planning import Planning
+from tracekern.torch_internals import hidden_from_dynamo
 
 _active, _on_shards = ACTIVE.get, ON_SHARDS.get
 
@@ -47,16 +50,22 @@ class Jitted:
         self.backend, self.planning = backend, Planning(schedule, autotune)
         self._targets = {name: Target(name, self.planning) for name in (None, *backends.NAMES)}
 
+    @hidden_from_dynamo
     def __call__(self, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
         fn = self.__wrapped__
-        if _active() is not None:
-            return fn(*args, **kwargs)
-        if (inner_call := _on_shards()) is not None:
-            return inner_call(fn, args, kwargs)
         if backend is None:
             backend = self.backend
         elif backend not in backends.NAMES:
             backends.check_name(backend)
+        if is_dynamo_compiling():
+            from tracekern.embed.dynamo import call_in_graph  # slow to import
+
+            target = self._targets[backend]
+            return call_in_graph(self._cache, fn, args, kwargs, target, target.key)
+        if _active() is not None:
+            return fn(*args, **kwargs)
+        if (inner_call := _on_shards()) is not None:
+            return inner_call(fn, args, kwargs)
         if backend == "ref":
             return on_shards(fn, args, kwargs, self._targets[backend], lambda *_: oracle.run(fn, args, kwargs))
         return self._cache.call(fn, args, kwargs, self._targets[backend])
@@ -70,7 +79,7 @@ class Jitted:
         """As `lower`, for the gradients of the inputs that require one, given a cotangent of every result."""
         found = self._kernel_backend(backend)
         with torch.enable_grad():
-            backward = traced_backward(self._cache.traced(self.__wrapped__, args, kwargs), found)
+            backward = traced_backward(self._cache.traced(self.__wrapped__, args, kwargs))
         return found.lower(*backward.backend_arguments(), self.planning)
 
     def _kernel_backend(self, backend: str | None) -> Any:
@@ -79,14 +88,33 @@ class Jitted:
             raise BackendError(f"the {name!r} backend runs PyTorch's ops and has no kernels to lower: name a GPU one")
         return backends.get(name)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        method = object.__new__(_Unbound)
+        vars(method).update(vars(self))
+        setattr(owner, name, method)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Jitted, (self.__wrapped__, self.backend, self.planning.schedule, self.planning.autotune)
+        return type(self), (self.__wrapped__, self.backend, self.planning.schedule, self.planning.autotune)
 
     def __repr__(self) -> str:
         return f"jit({self.__wrapped__!r}, backend={self.backend!r})"
+
+
+class _Unbound(Jitted):
+    """A method. Only these have `__get__`, since torch.compile 2.11 cannot read an attribute that holds such a thing."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        return functools.partial(self, instance) if is_dynamo_compiling() else _Method(self, instance)
+
+
+def _takes_self(fn: Any) -> bool:
+    """A method may be jitted after its class was made, as in `Model.forward = jit(Model.forward)`."""
+    if not inspect.isfunction(fn):
+        return False
+    *_, owner, _ = "<locals>", *fn.__qualname__.split(".")
+    return owner != "<locals>" or fn.__code__.co_varnames[:1] in (("self",), ("cls",))
 
 
 class _Method(functools.partial[Any]):
@@ -115,8 +143,8 @@ def jit(fn: Any = None, *, backend: str | None = None, schedule: Schedule | None
     autotune: time other plans on the first call, and keep the fastest.
     """
     if fn is None:
-        return functools.partial(Jitted, backend=backend, schedule=schedule, autotune=autotune)
-    return Jitted(fn, backend, schedule, autotune)
+        return functools.partial(jit, backend=backend, schedule=schedule, autotune=autotune)
+    return (_Unbound if _takes_self(fn) else Jitted)(fn, backend, schedule, autotune)
 
 
 def make_graph(fn: Callable[..., Any]) -> Callable[..., Graph]:

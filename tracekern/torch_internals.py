@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -117,3 +117,57 @@ def is_forward_mode() -> bool:
 def nodes_by_line(code: Any) -> dict[int, int | None]:
     """For the lines of an fx graph's generated code, the positions of their nodes."""
     return {line + code._prologue_start: index for line, index in (code._lineno_map or {}).items()}
+
+
+_VMAP_KEYS = (
+    "FuncTorchDynamicLayerFrontMode",
+    "FuncTorchDynamicLayerBackMode",
+    "FuncTorchBatched",
+    "FuncTorchVmapMode",
+)
+
+
+def allow_vmap() -> AbstractContextManager[Any]:
+    """An op that a dispatch mode calls runs with `vmap` switched off."""
+    keys = torch._C.DispatchKey
+    if not torch._C._dispatch_tls_is_dispatch_key_excluded(keys.FuncTorchBatched):
+        return nullcontext()
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for name in _VMAP_KEYS:
+        excluded = excluded.remove(getattr(keys, name))
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def present_value(size: Any) -> int:
+    """What a size that may be symbolic is in this call. It leaves no guard."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def hidden_from_dynamo(function: Any) -> Any:
+    """Dynamo compiles no frame at or below `function`. Unlike `torch.compiler.disable`, this costs a call nothing."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def dynamo() -> Any:
+    """The tracer behind `torch.compile`. `embed/` uses its `variables`, `source` and `guards`."""
+    import torch._dynamo  # slow to import
+
+    return torch._dynamo
+
+
+def dynamo_comptime() -> Any:
+    """In traced code, `comptime(function)` runs `function(context)` at compile time."""
+    from torch._dynamo.comptime import comptime  # slow to import
+
+    return comptime
+
+
+def dynamo_translator(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()

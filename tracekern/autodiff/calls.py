@@ -12,7 +12,7 @@ from tracekern.autodiff.derived import Backward, Batched, Derived, Tangent
 from tracekern.autodiff.products import primals
 from tracekern.backends import Runner
 from tracekern.context import storage_id
-from tracekern.torch_internals import unwrap_if_dead
+from tracekern.torch_internals import hidden_from_dynamo, unwrap_if_dead
 from tracekern.trace import Trace
 
 
@@ -66,6 +66,7 @@ class JittedFunction(torch.autograd.Function):
         return outputs
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(context: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         call, _, floats, needed = context.state
         return None, *call.backward(context.saved_tensors, floats, cotangents, needed)
@@ -85,6 +86,7 @@ class TransformedFunction(torch.autograd.Function):
         context.save_for_forward(*tensors)
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(context: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         # The function that `torch.func.vjp` returns runs after its transform has ended.
         tensors = tuple(map(unwrap_if_dead, context.saved_tensors))
@@ -95,9 +97,7 @@ class TransformedFunction(torch.autograd.Function):
     @staticmethod
     def jvp(context: Any, *tangents: Tensor | None) -> Sequence[Tensor | None]:
         call = context.call
-        found = call.compiled(Tangent)(
-            primals(context), context.floats, tangents[2:], len(call.trace.differentiable)
-        )
+        found = call.compiled(Tangent)(primals(context), context.floats, tangents[2:], len(call.trace.differentiable))
         return tuple(x if needed else None for x, needed in zip(found, call.trace.differentiable))
 
     @staticmethod

@@ -36,12 +36,14 @@ def replay(module: fx.GraphModule, *inputs: Any) -> list[Tensor]:
     return [values[node] for node in pytree.tree_leaves(module.graph.output_node().args)]
 
 
+def draws_at_random(trace: Trace) -> Any:
+    """The first node that does, if there is one."""
+    return next((x for x in trace.module.graph.nodes if draws_random_numbers(x.target, x.args, x.kwargs)), None)
+
+
 def obstacle(trace: Trace) -> Any:
     """A node that cannot be run again, if there is one: it draws random numbers, or its tiles belong to this trace."""
-    for node in trace.module.graph.nodes:
-        if node.target is TILES or draws_random_numbers(node.target, node.args, node.kwargs):
-            return node
-    return None
+    return next(iter(trace.module.graph.find_nodes(op="call_function", target=TILES)), draws_at_random(trace))
 
 
 class Derived:

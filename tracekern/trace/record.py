@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from tracekern.graph import Graph
-from tracekern.torch_internals import disable_autocast, disable_current_modes, pytree
+from tracekern.torch_internals import disable_autocast, disable_current_modes, pytree, suspend_transforms
 from tracekern.trace.results import Results
 from tracekern.trace.symbols import Symbols
 
@@ -45,7 +45,13 @@ class Trace:
         from tracekern.tiles import rules  # noqa: F401
         from tracekern.translate import translate
 
-        with disable_current_modes(), disable_autocast(), torch.inference_mode(False), torch.no_grad():
+        with (
+            disable_current_modes(),
+            suspend_transforms(),
+            disable_autocast(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
             return translate(self.module, name=self.name)
 
     def admits(self, ints: Sequence[int], floats: Sequence[float]) -> bool:
@@ -65,9 +71,17 @@ class Trace:
         """Fake ones."""
         return [node.meta["val"] for node in pytree.tree_leaves(self.module.graph.output_node().args)]
 
-    def output_shapes(self, ints: Sequence[int]) -> list[list[int]]:
-        shapes = [[getattr(getattr(size, "node", None), "expr", size) for size in x.shape] for x in self.outputs]
-        return [self.symbols.evaluator(shape)(ints, self.traced_floats) for shape in shapes]
+    def empty_outputs(self, ints: Sequence[int]) -> list[torch.Tensor]:
+        shapes = [self._evaluated(x.shape, ints) for x in self.outputs]
+        return [torch.empty(shape, dtype=x.dtype, device=self.device) for x, shape in zip(self.outputs, shapes)]
+
+    def input_strides(self, ints: Sequence[int]) -> list[list[int]]:
+        inputs = [node.meta["val"] for node in self.module.graph.find_nodes(op="placeholder")]
+        return [self._evaluated(x.stride(), ints) for x in inputs if isinstance(x, torch.Tensor)]
+
+    def _evaluated(self, sizes: Sequence[Any], ints: Sequence[int]) -> list[int]:
+        expressions = [size if isinstance(size, int) else size.node.expr for size in sizes]
+        return self.symbols.evaluator(expressions)(ints, self.traced_floats)
 
     def sizes(self, ints: Sequence[int]) -> dict[sympy.Symbol, int]:
         return dict(zip(self.symbols.ints, ints))

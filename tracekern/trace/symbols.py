@@ -38,19 +38,25 @@ class Layout(NamedTuple):
 
 def describe(tensors: Sequence[torch.Tensor]) -> tuple[tuple[Layout, ...], list[int]]:
     """The tensors' layouts, and the values of everything FREE in them."""
-    layouts, values = [], []
+    layouts = []
     for tensor in tensors:
         shape, strides = tensor.shape, tensor.stride()
         sizes = tuple(FREE if size > 1 and len(shape) <= _MOST_FREE_DIMS else size for size in shape)
-        values += [size for size, kind in zip(shape, sizes) if kind == FREE]
         known: dict[int, int | tuple[int]] = {0: 0, 1: 1}
         pattern = []
         for stride, dim in sorted((strides[d], d) for d, size in enumerate(shape) if size > 1 and 0 not in shape):
             pattern.append((dim, known.get(stride, FREE)))
-            values += [stride] * (stride not in known)
             known.setdefault(stride * shape[dim], (dim,))
         layouts.append(Layout(tensor.dtype, tensor.device, tensor.requires_grad, sizes, tuple(pattern)))
-    return tuple(layouts), values
+    return tuple(layouts), free_values(layouts, tensors)
+
+
+def free_values(layouts: Sequence[Layout], tensors: Sequence[torch.Tensor]) -> list[int]:
+    values = []
+    for layout, tensor in zip(layouts, tensors):
+        values += [size for size, kind in zip(tensor.shape, layout.sizes) if kind == FREE]
+        values += [tensor.stride(dim) for dim, rule in layout.strides if rule == FREE]
+    return values
 
 
 class Symbols:

@@ -1,0 +1,143 @@
+"""torch.func inside and outside `jit`, forward mode, and second derivatives."""
+
+from itertools import product
+
+import pytest
+import torch
+from cases import affine, ema
+from cases_elements import compose
+from conftest import DEVICE, GPU_BACKENDS, require
+from torch.autograd import forward_ad
+from torch.autograd.functional import jacobian
+from torch.func import grad, hessian, jacrev, jvp, vjp, vmap
+from torch.testing import assert_close
+
+import tracekern as tk
+from tracekern import associative_scan as scan
+
+
+def rand(*shape):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.rand(shape, dtype=torch.float64, generator=generator).to(DEVICE)
+
+
+A, X = rand(2, 3, 5)
+
+
+def rows(a, x):
+    return ema(a, x, -1)
+
+
+def with_options(a, x):
+    return scan(affine, (a, x), -1, True, init=(1, x[..., 0]), exclusive=True, reset=a > 0.7)[1]
+
+
+def captured(a, x):
+    def combine(left, right):
+        return left + right + left * right * a.sum(-1).tanh()
+
+    return scan(combine, x, -1) + tk.reduce(combine, x, -1, True)
+
+
+def named(a, x):
+    x = x * (a > 0.3)
+    return x.cumprod(-1) + torch.prod(x, -1, keepdim=True) + x.cummax(-1).values * a.logcumsumexp(dim=-1)
+
+
+def matrices(a, x):
+    vectors = torch.stack([x, a], -1)
+    return scan(compose, (vectors[..., None] * vectors.flip(-1)[..., None, :], vectors), -1, element_ndim=(2, 1))[1]
+
+
+def segments(a, x):
+    ids = (a.reshape(-1, 5)[0] * 4).long()
+    return tk.segment_reduce("mean", (a * x).movedim(-1, 0), ids, 4, sorted=False)
+
+
+def loss(fn):
+    return lambda a, x: fn(a, x).sin().sum()
+
+
+TRANSFORMS = {
+    "grad": lambda fn: grad(loss(fn), (0, 1)),
+    "vjp": lambda fn: lambda a, x: (pair := vjp(fn, a, x))[1](pair[0].cos()),
+    "vmap": vmap,
+    "vmap_of_one_argument": lambda fn: lambda a, x: vmap(fn, (None, 1), -1)(a[0], x.T),
+    "per_example_grad": lambda fn: vmap(grad(loss(fn))),
+    "grad_of_vmap": lambda fn: grad(loss(vmap(fn))),
+    "jvp": lambda fn: lambda a, x: jvp(fn, (a, x), (x, a)),
+    "jacrev": lambda fn: lambda a, x: jacrev(fn)(a[0], x[0]),
+    "hessian": lambda fn: lambda a, x: hessian(loss(fn))(a[0], x[0]),
+}
+FUNCTIONS = [rows, with_options, captured, named, matrices, segments]
+
+
+def runs():
+    """Kernels get the plain scan under every transform, and the others under one. The interpreter gets fewer."""
+    on_gpu = DEVICE.type == "cuda"
+    for fn, name in product(FUNCTIONS, TRANSFORMS):
+        is_main = fn is rows or name == "per_example_grad"
+        if is_main or on_gpu or name == "vmap_of_one_argument":
+            yield fn, name, "eager"
+        if is_main if on_gpu else fn is rows and name in ("per_example_grad", "jvp"):
+            yield from ((fn, name, backend) for backend in GPU_BACKENDS)
+
+
+def expected(fn, name):
+    return TRANSFORMS[name](tk.jit(fn, backend="ref"))(A, X)
+
+
+@pytest.mark.parametrize(("fn", "name", "where"), list(runs()))
+def test_outside_jit(fn, name, where):
+    assert_close(TRANSFORMS[name](tk.jit(fn, backend=require(where, DEVICE)))(A, X), expected(fn, name))
+
+
+@pytest.mark.parametrize(("fn", "name", "where"), [*runs(), (captured, "per_example_grad", "ref")])
+def test_inside_jit(fn, name, where):
+    assert_close(tk.jit(TRANSFORMS[name](fn), backend=require(where, DEVICE))(A, X), expected(fn, name))
+
+
+@pytest.mark.parametrize("fn", [rows, with_options, captured, named, matrices, segments])
+def test_second_derivatives(fn):
+    assert torch.autograd.gradgradcheck(
+        tk.jit(fn),
+        [x[0, :1].clone().requires_grad_() for x in (A, X)],
+        fast_mode=True,
+        check_undefined_grad=False,
+        nondet_tol=1e-12,
+    )
+
+
+def test_second_derivatives_on_kernels(kernel_backend):
+    def penalty(backend):
+        a = A[0].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(tk.jit(loss(rows), backend=backend)(a.exp(), X[0]), a, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), a)
+
+    assert_close(penalty(kernel_backend), penalty("ref"))
+
+
+def slope_by_autograd(a, x):
+    return torch.autograd.grad((a * x).exp().tanh().sum(), a, create_graph=True)[0]
+
+
+@pytest.mark.parametrize("slope", [grad(loss(lambda a, x: rows(a.sigmoid(), x))), slope_by_autograd])
+def test_a_gradient_taken_inside_jit_has_a_gradient(slope):
+    a = A[0].clone().requires_grad_()
+    assert_close(*(torch.autograd.grad(tk.jit(slope, backend=name)(a, X[0]).sum(), a) for name in (None, "ref")))
+
+
+def test_forward_mode(kernel_backend):
+    def tangent(backend):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(tk.jit(rows, backend=backend)(forward_ad.make_dual(A[0], X[0]), X[0])).tangent
+
+    assert_close(tangent(kernel_backend), tangent("ref"))
+
+
+def test_direct_calls_under_transforms():
+    assert_close(TRANSFORMS["per_example_grad"](captured)(A, X), expected(captured, "per_example_grad"))
+
+
+def test_vectorized_jacobians():
+    assert_close(jacobian(tk.jit(rows), (A[0], X[0]), vectorize=True), jacrev(rows, (0, 1))(A[0], X[0]))

@@ -1,0 +1,51 @@
+"""A jitted call inside `torch.compile`. Dynamo never enters the function: it is traced here, at compile time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracekern.embed.calls import Embedding
+from tracekern.embed.captures import Captures
+from tracekern.embed.mirror import Mirror
+from tracekern.errors import TracekernError, UnsupportedError
+from tracekern.torch_internals import disable_current_modes, dynamo, dynamo_comptime, dynamo_translator
+
+comptime = dynamo_comptime()
+_EMBEDDINGS: list[Embedding] = []
+
+
+def call_in_graph(cache: Any, fn: Any, args: Any, kwargs: Any, target: Any, options: str) -> Any:
+    embedding: Any = None
+    number = tensors = embedding
+    comptime(_prepare)  # which sets those three
+    return embedding.result(tensors, _outputs(number, tensors))
+
+
+@torch.compiler.allow_in_graph
+def _outputs(number: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return _EMBEDDINGS[number].outputs(tensors)
+
+
+def _prepare(context: Any) -> None:
+    translator = dynamo_translator(context)
+    variables, mirror = translator.symbolic_locals, Mirror(translator)
+    try:
+        # Reading the options leaves a guard on them.
+        fn, args, kwargs, _ = (mirror(variables[name]) for name in ("fn", "args", "kwargs", "options"))
+        cache, target = (variables[name].realize().value for name in ("cache", "target"))
+        if target.backend == "ref":
+            raise UnsupportedError("the 'ref' backend runs the function as it is, which no op of a graph can")
+        captures = Captures(mirror, fn, args, kwargs)
+        with disable_current_modes():
+            embedding = Embedding(*cache.traced_for(fn, args, kwargs, target), target)
+        tensors = captures.tensors()
+    except (TracekernError, NotImplementedError) as error:
+        context.graph_break(f"tracekern: {error}")
+    captures.guard()
+    _EMBEDDINGS.append(embedding)
+    kinds = dynamo().variables
+    variables["tensors"] = kinds.ListVariable(tensors)
+    variables["number"] = kinds.ConstantVariable.create(len(_EMBEDDINGS) - 1)
+    variables["embedding"] = kinds.VariableTracker.build(translator, embedding, mirror.source_for(embedding))
