@@ -101,7 +101,7 @@ def test_inside_jit(fn, name, where):
 def test_second_derivatives(fn):
     assert torch.autograd.gradgradcheck(
         tk.jit(fn),
-        [x[0, :1].clone().requires_grad_() for x in (A, X)],
+        [x[0].clone().requires_grad_() for x in (A, X)],
         fast_mode=True,
         check_undefined_grad=False,
         nondet_tol=1e-12,
@@ -129,7 +129,7 @@ def test_a_gradient_taken_inside_jit_has_a_gradient(slope):
 
 def test_forward_mode(kernel_backend):
     def tangent(backend):
-        with forward_ad.dual_level():
+        with torch.no_grad(), forward_ad.dual_level():
             return forward_ad.unpack_dual(tk.jit(rows, backend=backend)(forward_ad.make_dual(A[0], X[0]), X[0])).tangent
 
     assert_close(tangent(kernel_backend), tangent("ref"))

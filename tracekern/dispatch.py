@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 
 from tracekern import backends
-from tracekern.autodiff.calls import Differentiable, bits
+from tracekern.autodiff.calls import Recorded, bits, transformed
 from tracekern.autodiff.derived import Backward, Derived, obstacle
 from tracekern.context import LOCK
 from tracekern.errors import ArgumentError, BackendError, UnsupportedError
@@ -191,17 +191,17 @@ def under_autograd(
     trace, settings = traced.trace, traced.key[0]
     tensors = [traced.call.tensors[i] for i in trace.tensors]
     forward_mode = isinstance(settings, Ambient) and settings.forward_mode
-    transformed = (isinstance(settings, Ambient) and settings.transformed) or (
+    is_transformed = (isinstance(settings, Ambient) and settings.transformed) or (
         forward_mode and (opaque or any(map(has_tangent, tensors)))
     )
-    if not (transformed or any(trace.differentiable)):
+    if not (is_transformed or any(trace.differentiable)):
         return operator.call
     is_seen_by_autograd = backend.differentiable and not opaque
     _check_gradients(trace, is_seen_by_autograd)
     if is_seen_by_autograd and (forward_mode or obstacle(trace)):
         return operator.call
-    call, needed = Differentiable(trace, partial(_compiled, trace, target)), bits([x.requires_grad for x in tensors])
-    return lambda bind: call.transformed if transformed else call.recorded(bind(), needed)
+    compiled, needed = partial(_compiled, trace, target), bits([x.requires_grad for x in tensors])
+    return lambda bind: partial(transformed, compiled) if is_transformed else Recorded(trace, compiled, bind(), needed)
 
 
 def _check_gradients(trace: Trace, is_seen_by_autograd: bool = False) -> None:
@@ -231,7 +231,7 @@ def traced_backward(traced: Traced) -> Traced:
     floats, needed = [traced.call.floats[i] for i in trace.floats], bits([x.requires_grad for x in tensors])
     cache, fn = _derived(trace, Backward)
     with torch.no_grad():
-        return cache.traced(fn, (tuple(tensors), floats, cotangents, needed), {})
+        return cache.traced(fn, (tuple(tensors), floats, needed, *cotangents), {})
 
 
 def _with_results(traced: Traced, runner: backends.Runner) -> Run:

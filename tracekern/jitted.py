@@ -101,7 +101,7 @@ class Jitted:
 
 
 class _Unbound(Jitted):
-    """A method. Only these have `__get__`, since torch.compile 2.11 cannot read an attribute that holds such a thing."""
+    """A method. Other jitted functions lack `__get__`, which torch.compile 2.11 trips over in an attribute."""
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:

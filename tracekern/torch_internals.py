@@ -13,6 +13,7 @@ from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _is_fwd_grad_enabled as is_forward_grad_enabled
 from torch._C import _len_torch_function_stack as count_function_modes
 from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor, unwrap_if_dead
+from torch._C._functorch import is_legacy_batchedtensor as is_legacy_batched
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as suspend_transforms
@@ -136,6 +137,28 @@ def allow_vmap() -> AbstractContextManager[Any]:
     for name in _VMAP_KEYS:
         excluded = excluded.remove(getattr(keys, name))
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def legacy_vmap(function: Any, tensors: Any) -> list[torch.Tensor | None]:
+    """`function(*tensors)` by `torch.vmap`, for the older batched tensors that `is_grads_batched` makes."""
+    level = torch._C._vmapmode_decrement_nesting() + 1
+    try:
+        dims = tuple(0 if x is not None and is_legacy_batched(x) else None for x in tensors)
+        plain = [x if dim is None else torch._remove_batch_dim(x, level, 0, 0) for x, dim in zip(tensors, dims)]
+        results: list[Any] = []
+
+        def present(*tensors: Any) -> list[torch.Tensor]:
+            results.extend(function(*tensors))
+            return [x for x in results if x is not None]
+
+        batched = iter(torch.vmap(present, dims)(*plain))
+    finally:
+        torch._C._vmapmode_increment_nesting()
+    return [None if x is None else torch._add_batch_dim(next(batched), 0, level) for x in results]
 
 
 def is_faking() -> bool:

@@ -1,88 +1,112 @@
-"""A compiled call as one node of autograd's graph. It saves its inputs, and the backward recomputes the rest."""
+"""A compiled call as one node of autograd's graph. It saves only inputs, and its backward recomputes the rest."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from tracekern.autodiff.derived import Backward, Batched, Derived, Tangent
 from tracekern.autodiff.products import primals
+from tracekern.autodiff.saving import unread_inputs
 from tracekern.backends import Runner
-from tracekern.context import storage_id
-from tracekern.torch_internals import hidden_from_dynamo, unwrap_if_dead
+from tracekern.torch_internals import (
+    hidden_from_dynamo,
+    is_legacy_batched,
+    is_view,
+    legacy_vmap,
+    storage_address,
+    unwrap_if_dead,
+)
 from tracekern.trace import Trace
 
+# Gives the compiled form of a function that is derived from the call's trace, on the call's backend.
+Compiler: TypeAlias = Callable[[type[Derived]], Callable[..., Any]]
 
-@dataclass(frozen=True, eq=False)
-class Differentiable:
-    """A trace, with what is derived from it on one backend."""
 
-    trace: Trace
-    compiled: Callable[[type[Derived]], Callable[..., Any]]
+def bits(flags: Sequence[bool]) -> int:
+    return sum(flag << position for position, flag in enumerate(flags))
 
-    @cached_property
-    def backward(self) -> Callable[..., Any]:
-        return self.compiled(Backward)
 
-    @cached_property
-    def constant_outputs(self) -> list[int]:
-        return [position for position, needed in enumerate(self.trace.differentiable) if not needed]
+class Recorded:
+    """A runner under autograd. Bit `i` of `needed` says whether input `i` requires a gradient."""
 
-    def recorded(self, runner: Runner, needed: int) -> Runner:
-        """`runner`, under autograd. Bit `i` of `needed` says whether input `i` requires a gradient."""
-        # The method of the base class spends microseconds on torch.func, which is known to be off.
-        apply = super(torch.autograd.Function, JittedFunction).apply
-        return lambda tensors, floats: apply((self, runner, floats, needed), *tensors)
+    def __init__(self, trace: Trace, compiled: Compiler, runner: Runner, needed: int) -> None:
+        self.runner, self.needed, self.backward = runner, needed, compiled(Backward)
+        self.constant_outputs = [position for position, varies in enumerate(trace.differentiable) if not varies]
+        self.unread = unread_inputs(trace, needed)
+        # The first call settles these for all the others.
+        self.blanks: dict[int, Tensor] = {}
+        self.may_share = True
 
-    def transformed(self, tensors: Sequence[Tensor], floats: Sequence[float]) -> Sequence[Tensor]:
-        return TransformedFunction.apply(self, tuple(floats), *tensors)
+    def __call__(self, tensors: Sequence[Tensor], floats: Sequence[float]) -> Sequence[Tensor]:
+        return _apply(self, floats, *tensors)
+
+    def outputs(self, tensors: Sequence[Tensor], floats: Sequence[float]) -> tuple[Tensor, ...]:
+        outputs = self.runner(tensors, floats)
+        if not self.may_share:
+            return tuple(outputs)
+        own = _unshared(outputs, tensors)
+        self.may_share = any(x is not y for x, y in zip(outputs, own))
+        return own
+
+    def saved(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A blank, which has no memory to speak of, gives the backward the shape of an input that it does not read."""
+        self.blanks = self.blanks or {n: tensors[n].new_empty(()).expand(tensors[n].shape) for n in self.unread}
+        return [self.blanks.get(position, x) for position, x in enumerate(tensors)]
 
 
 def _unshared(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Autograd forbids writes to a Function's result that is a view, and would miss a write to a hidden alias."""
-    taken, results = set(map(storage_id, inputs)), []
+    taken, results = set(map(storage_address, inputs)), []
     for x in outputs:
-        results.append(x.clone() if storage_id(x) in taken else x.detach())
-        taken.add(storage_id(x))
+        results.append(x.clone() if storage_address(x) in taken else x.detach() if is_view(x) else x)
+        taken.add(storage_address(x))
     return tuple(results)
 
 
-def _keep(context: Any, call: Differentiable, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    context.set_materialize_grads(False)
-    context.save_for_backward(*tensors)
-    if call.constant_outputs:
-        context.mark_non_differentiable(*[outputs[position] for position in call.constant_outputs])
-
-
-class JittedFunction(torch.autograd.Function):
+class Jitted(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, state: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        call, runner, floats, _ = context.state = state
-        outputs = _unshared(runner(tensors, floats), tensors)
-        _keep(context, call, tensors, outputs)
+    def forward(context: Any, call: Recorded, floats: Sequence[float], *tensors: Tensor) -> tuple[Tensor, ...]:
+        outputs = call.outputs(tensors, floats)
+        context.call, context.floats = call, floats
+        context.set_materialize_grads(False)
+        context.save_for_backward(*(call.saved(tensors) if call.unread else tensors))
+        if call.constant_outputs:
+            context.mark_non_differentiable(*[outputs[position] for position in call.constant_outputs])
         return outputs
 
     @staticmethod
     @hidden_from_dynamo
     def backward(context: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, _, floats, needed = context.state
-        return None, *call.backward(context.saved_tensors, floats, cotangents, needed)
+        call = context.call
+        backward = partial(call.backward, context.saved_tensors, context.floats, call.needed)
+        for x in cotangents:
+            if x is not None and is_legacy_batched(x):
+                return None, None, *legacy_vmap(backward, cotangents)
+        return None, None, *backward(*cotangents)
 
 
-class TransformedFunction(torch.autograd.Function):
-    """For torch.func and forward mode, where the tensors that will reach a runner are not known beforehand."""
+# `Jitted.apply` spends microseconds on torch.func, which is known to be off.
+_apply = super(torch.autograd.Function, Jitted).apply
 
+
+def transformed(compiled: Compiler, tensors: Sequence[Tensor], floats: Sequence[float]) -> Sequence[Tensor]:
+    """A runner for torch.func and forward mode, where the tensors that will reach a kernel are not known yet."""
+    return Transformed.apply(compiled, tuple(floats), *tensors)
+
+
+class Transformed(torch.autograd.Function):
     @staticmethod
-    def forward(call: Differentiable, floats: Sequence[float], *tensors: Tensor) -> tuple[Tensor, ...]:
-        return _unshared(call.compiled(Derived)(tensors, floats), tensors)
+    def forward(compiled: Compiler, floats: Sequence[float], *tensors: Tensor) -> tuple[Tensor, ...]:
+        return _unshared(compiled(Derived)(tensors, floats), tensors)
 
     @staticmethod
     def setup_context(context: Any, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-        context.call, context.floats, *tensors = inputs
-        _keep(context, context.call, tensors, outputs)
+        context.compiled, context.floats, *tensors = inputs
+        context.set_materialize_grads(False)
+        context.save_for_backward(*tensors)
         context.save_for_forward(*tensors)
 
     @staticmethod
@@ -92,19 +116,13 @@ class TransformedFunction(torch.autograd.Function):
         tensors = tuple(map(unwrap_if_dead, context.saved_tensors))
         cotangents = tuple(x if x is None else unwrap_if_dead(x) for x in cotangents)
         needed = bits(context.needs_input_grad[2:])
-        return None, None, *context.call.backward(tensors, context.floats, cotangents, needed)
+        return None, None, *context.compiled(Backward)(tensors, context.floats, needed, *cotangents)
 
     @staticmethod
     def jvp(context: Any, *tangents: Tensor | None) -> Sequence[Tensor | None]:
-        call = context.call
-        found = call.compiled(Tangent)(primals(context), context.floats, tangents[2:], len(call.trace.differentiable))
-        return tuple(x if needed else None for x, needed in zip(found, call.trace.differentiable))
+        return context.compiled(Tangent)(primals(context), context.floats, *tangents[2:])
 
     @staticmethod
-    def vmap(info: Any, dims: Sequence[Any], call: Differentiable, floats: Sequence[float], *tensors: Tensor) -> Any:
-        outputs = call.compiled(Batched)(tensors, floats, *dims[2:])
+    def vmap(info: Any, dims: Sequence[Any], compiled: Compiler, floats: Sequence[float], *tensors: Tensor) -> Any:
+        outputs = compiled(Batched)(tensors, floats, *dims[2:])
         return outputs, (0,) * len(outputs)
-
-
-def bits(flags: Sequence[bool]) -> int:
-    return sum(flag << position for position, flag in enumerate(flags))

@@ -52,7 +52,7 @@ class Derived:
     is_derived, suffix = True, ""
 
     def __init__(self, trace: Trace) -> None:
-        self.module, self.__name__ = trace.module, trace.name + self.suffix
+        self.module, self.count, self.__name__ = trace.module, len(trace.outputs), trace.name + self.suffix
 
     def __call__(self, tensors: Sequence[Tensor], floats: Sequence[float], *others: Any) -> Sequence[Tensor | None]:
         with disable_autocast():  # the trace already holds its casts
@@ -66,7 +66,7 @@ class Backward(Derived):
     suffix = "_backward"
 
     def compute(self, function: Any, tensors: Sequence[Tensor], *others: Any) -> Sequence[Tensor | None]:
-        cotangents, needed = others
+        needed, *cotangents = others
         wanted = [position for position in range(len(tensors)) if needed >> position & 1]
         return dense(vjp(function, tensors, wanted, sparse(cotangents)), len(tensors))
 
@@ -75,8 +75,7 @@ class Tangent(Derived):
     suffix = "_tangent"
 
     def compute(self, function: Any, tensors: Sequence[Tensor], *others: Any) -> Sequence[Tensor | None]:
-        tangents, count = others
-        return dense(jvp(function, tensors, sparse(tangents)), count)
+        return dense(jvp(function, tensors, sparse(others)), self.count)
 
 
 class Batched(Derived):
