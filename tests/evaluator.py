@@ -60,6 +60,8 @@ def _run(function, tensors, number=None):
             results, others = operands[: len(shapes)], operands[len(shapes) :]
             for step in range(number(eqn.params["count"])):
                 results = _run(eqn.params["body"], [torch.tensor(step), *results, *others], number)
+        elif eqn.primitive == "blank":
+            results = [_undefined(torch.empty(shapes[0], dtype=eqn.outputs[0].dtype))]
         elif eqn.primitive in _FOLDS:
             results = _FOLDS[eqn.primitive](operands, **eqn.params)
         elif eqn.primitive in _MOVES:
@@ -85,8 +87,13 @@ def _gather(shape, x, *indices, dims, checked=True):
         return x[tuple(indices)].expand(shape)
     if checked:
         raise IndexError("an index is out of range")
-    undefined = torch.nan if x.is_floating_point() else 101  # so that it shows if it is used
-    return x[tuple(index.masked_fill(outside, 0) for index in indices)].masked_fill(outside, undefined)
+    found = x[tuple(index.masked_fill(outside, 0) for index in indices)]
+    return torch.where(outside, _undefined(found), found)
+
+
+def _undefined(like):
+    """Values that show if they are used."""
+    return torch.full_like(like, torch.nan if like.is_floating_point() else 101)
 
 
 def _scatter(shape, base, values, mask, *indices, dims, mode, message):
@@ -151,11 +158,15 @@ class Translated:
     name, differentiable = "evaluator", False
 
     def __init__(self, fn):
-        self.jitted, self.graphs = tk.jit(fn), []
         self.key = f"{self.name}{next(_SERIAL_NUMBERS)}"  # jitted functions share runners by the backend's name
+        with self._registered():
+            self.jitted, self.graphs = tk.jit(fn), []
+
+    def _registered(self):
+        return mock.patch.multiple(backends, NAMES=(self.key,), get=lambda name: self)
 
     def __call__(self, *args, **kwargs):
-        with mock.patch.multiple(backends, NAMES=(self.key,), get=lambda name: self):
+        with self._registered():
             return self.jitted(*args, **kwargs, backend=self.key)
 
     def why_not(self, device):

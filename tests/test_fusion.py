@@ -88,8 +88,11 @@ def test_one_kernel(name):
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(range(3), repeat=2)))
 def test_scans_and_reductions_fuse_across_any_axes(first, second):
-    for fn in (lambda x: (x / x.sum(first, keepdim=True)).cumsum(second), lambda x: x.cumsum(first).amax(second)):
-        assert len(lower(fn, meta(*CUBE)).steps) == 1
+    assert len(lower(lambda x: (x / x.sum(first, keepdim=True)).cumsum(second), meta(*CUBE)).steps) == 1
+    lowered = lower(lambda x: x.cumsum(first).amax(second), meta(*CUBE))
+    # With too few rows to fill the GPU, a second kernel finishes partial totals.
+    assert len(lowered.steps) == 1 + ((first, second) in ((1, 2), (2, 1)))
+    assert str(lowered).count("a scan's blocks each reduce their own part") == len(lowered.intermediates)
 
 
 def shuffle(x):

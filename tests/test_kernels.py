@@ -192,7 +192,7 @@ def test_transposing_kernels(shape, kernel_backend, device):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_very_narrow_rows(reverse, kernel_backend, device):
     def fn(a, b):
-        return tk.associative_scan(modular, (a, b), 0, reverse, init=(1, 0), exclusive=True)[1]
+        return tk.associative_scan(modular, (a, b), 0, reverse, init=(1, 0))[1]
 
     a, b = torch.randint(1, PRIME, (2, 250, 2), generator=torch.Generator().manual_seed(0), dtype=torch.int32).to(
         device

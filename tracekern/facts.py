@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import copy
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
@@ -52,6 +53,13 @@ class Facts:
     def __init__(self, values: Values) -> None:
         self._values = values
         self._answers: dict[tuple[Callable[[int], Any], Size], Any] = {}
+        self._knows_divisors = True
+
+    def without_divisors(self) -> Facts:
+        """The same, except that nothing divides a symbolic size."""
+        vague = copy.copy(self)
+        vague._knows_divisors = False
+        return vague
 
     def ask(self, question: Callable[[int], Answer], size: Size | int) -> Answer:
         if isinstance(size, int | sympy.Integer):
@@ -70,7 +78,8 @@ class Facts:
         return self.ask(_is_nonnegative, left - right)
 
     def divides(self, factor: int, size: Size | int) -> bool:
-        return factor == 1 or self.ask(_divisible_by(factor), size)
+        is_known = self._knows_divisors or isinstance(size, int | sympy.Integer)
+        return factor == 1 or (is_known and self.ask(_divisible_by(factor), size))
 
     def bucket(self, size: Size | int) -> int:
         """The size, rounded up to a power of two."""

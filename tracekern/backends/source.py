@@ -190,7 +190,11 @@ class Writer(ABC):
 
     def _write_expression(self, let: Let, template: str, block: int, in_place: bool) -> None:
         typed = let.operands[1:] if let.op == "where" else let.operands
-        has_typed = let.op in _TAKES_PLAIN_NUMBERS and any(value.constant is None for value in typed)
+        has_typed = (
+            let.op in _TAKES_PLAIN_NUMBERS
+            and "mul_rn" not in template
+            and any(value.constant is None for value in typed)
+        )
         operands = [number(value) if has_typed and _is_plain(value) else self.text(value) for value in let.operands]
         text = ast.unparse(ast.parse(template.format(*(f"({operand})" for operand in operands)), mode="eval"))
         if not let.results:

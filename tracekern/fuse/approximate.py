@@ -1,10 +1,15 @@
 """Uses the GPU's approximate exp and division where their error can't show.
 
 That is in the float32 work behind a scan or reduction whose result is rounded to a half: the bracketing has already
-given up the last bits, and the rounding drops thirteen or more. No jump may lie on the way.
+given up the last bits, and the rounding drops thirteen or more. No jump may lie on the way. Where such a scan is
+also summed into a float32 result, as for the gradient of a parameter, that sum sees the same states.
+
+A product of a scan's states that is only summed may round once with its sum, as in a matrix product.
 """
 
 import math
+from collections import Counter
+from collections.abc import Container
 
 import torch
 
@@ -22,17 +27,23 @@ def _is_continuous(node: Node) -> bool:
     return node.op in _CONTINUOUS
 
 
-def _exact_nodes(kernel: Kernel) -> set[Node]:
-    folded: set[Node] = set()
+def _downstream(kernel: Kernel, ops: Container[str]) -> set[Node]:
+    found: set[Node] = set()
     for node in kernel.nodes:
-        if node.is_fold or not folded.isdisjoint(node.operands):
-            folded.add(node)
-    exact: set[Node] = set()
+        if node.op in ops or not found.isdisjoint(node.operands):
+            found.add(node)
+    return found
+
+
+def _exact_nodes(kernel: Kernel) -> set[Node]:
+    roundings = {node for node in _downstream(kernel, ("scan", "reduce")) if node.op == "cast" and node.dtype in HALVES}
+    scanned = _downstream(kernel, ("scan",))
+    totals = {node for node in scanned if node.op == "reduce" and not scanned.isdisjoint(node.operands)}
+    blurred, exact = roundings | totals, set[Node]()
     for node in reversed(kernel.nodes):
-        is_rounding = node.op == "cast" and node.dtype in HALVES and node in folded
-        if not is_rounding and (node in exact or not _is_continuous(node)):
+        if (node in exact and node not in blurred) or not (node in roundings or _is_continuous(node)):
             exact.update(node.sources)
-    return exact
+    return exact | set(kernel.nodes).difference(walk(roundings))
 
 
 def approximate(kernel: Kernel) -> Kernel:
@@ -40,7 +51,12 @@ def approximate(kernel: Kernel) -> Kernel:
     # `fast_exp2` flushes subnormal results to zero, which a division or a logarithm would magnify.
     magnified = set(walk(node.operands[-1] for node in kernel.nodes if node.op in ("div", "log")))
 
+    uses = Counter(source for node in kernel.nodes for source in node.sources)
+    terms = {fold.operands[0] for fold in kernel.folds if fold.op == "reduce"} & _downstream(kernel, ("scan",))
+
     def rewrite(nodes: Nodes, old: Node, new: Node) -> Node:
+        if old.op == "mul" and old.dtype == torch.float32 and old in terms and uses[old] == 1:
+            return nodes.make("fast_mul", new.dtype, new.operands)
         if old in exact or new.dtype != torch.float32 or new.op not in ("exp", "div"):
             return new
         if new.op == "div":

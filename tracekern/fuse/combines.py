@@ -6,6 +6,15 @@ from dataclasses import replace
 import torch
 
 from tracekern.graph import Atom, Combine, Eqn, Literal, Var
+from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
+
+BULKY_COST = 192
+_COSTLY_OPS = (*MATH_UNARY, *MATH_BINARY, "div", "quot", "rem")
+
+
+def cost(combine: Combine) -> int:
+    """Roughly, in simple ops."""
+    return sum(8 if eqn.primitive in _COSTLY_OPS else 1 for eqn in combine.eqns)
 
 
 def _apply(eqns: list[Eqn], op: str, dtype: torch.dtype, *inputs: Atom) -> Var:

@@ -13,11 +13,12 @@
 | `step`     |                |                    | `Repeat`; counts a loop's iterations |
 | `carry`    | its step       | its point          | which of the loop's carries |
 | `loop`     | step, carries, first values, next values | | |
-| `leaf`     | a fold or loop |                    | which of its results; a scan's second half is the state before each position |
+| `leaf`     | a fold or loop |                    | which of its results |
 | `store`    | value, mask    | offset, conditions | the buffer; `add_at` and `max_at` update it atomically |
 
-and the pointwise ops of the graph, with `fast_exp2` and `fast_div`. Masks are optional. An offset counts elements of
-the access's dtype, which need not be the buffer's.
+and the pointwise ops of the graph, with `fast_exp2`, `fast_mul` and `fast_div`. Masks are optional. An offset
+counts elements of the access's dtype, which need not be the buffer's. A scan's results are the state after each
+position, then the state before it, which is undefined at the first.
 """
 
 from __future__ import annotations

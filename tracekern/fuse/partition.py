@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -13,11 +13,14 @@ import sympy
 from tracekern.errors import UnsupportedError
 from tracekern.facts import Facts
 from tracekern.fuse.approximate import approximate
+from tracekern.fuse.chunks import chunk_bulky_folds
 from tracekern.fuse.index import row_major
-from tracekern.fuse.kernel import Buffer, Kernel
+from tracekern.fuse.kernel import Buffer, Kernel, Node
 from tracekern.fuse.limits import obstacle
 from tracekern.fuse.pack import pack
+from tracekern.fuse.partials import reduce_in_two_steps
 from tracekern.fuse.pull import VIEWS, Context, Cut, Puller
+from tracekern.fuse.rewriter import Rewriter
 from tracekern.fuse.simplify import simplify
 from tracekern.fuse.stages import operands_of, stage_of, stages_of, worth_storing
 from tracekern.fuse.stores import StoreFinder
@@ -56,15 +59,19 @@ def misalignment(position: int) -> sympy.Symbol:
 
 
 def partition(graph: Graph, facts: Facts) -> Partition:
-    context = Context.of(graph, facts)
-    cuts = {eqn.outputs[0]: "a scatter makes it" for eqn in graph.eqns if eqn.primitive == "scatter"}
+    rewriter = Rewriter(graph, facts)
+    chunk_bulky_folds(rewriter)
+    reduce_in_two_steps(rewriter)
+    graph, context = rewriter.graph, Context.of(rewriter.graph, facts, rewriter.blockings)
+    cuts = rewriter.cuts | {eqn.outputs[0]: "a scatter makes it" for eqn in graph.eqns if eqn.primitive == "scatter"}
     while True:  # a new cut changes the stages, so the last attempt is one that met none
         known = len(cuts)
         result = _Partitioner(graph, context, cuts).run()
         if len(cuts) == known:
             return result
         for eqn in graph.eqns:
-            if eqn.primitive == "slice" and eqn.inputs[0] in cuts:  # now the whole is stored, its parts need not be
+            if eqn.primitive == "slice" and eqn.inputs[0] in cuts and eqn.outputs[0] not in rewriter.cuts:
+                # Now that the whole is stored, its parts need not be.
                 cuts.pop(eqn.outputs[0], None)
 
 
@@ -82,6 +89,7 @@ class _Partitioner:
         self.inputs = tuple(self.buffers.values())
         self.reasons: dict[Buffer, str] = {}
         self.pending: list[tuple[Var, Buffer]] = []  # to be computed into a buffer; grows as they are
+        self.folds: dict[int, dict[Hashable, Node]] = defaultdict(dict)  # by stage, while the cuts stay as they are
         self.names = (f"tmp{n}" for n in count())
 
     def run(self) -> Partition:
@@ -142,7 +150,7 @@ class _Partitioner:
     def _kernel(self, var: Var, buffer: Buffer, stage: int, scatters: bool = False) -> Kernel:
         made: list[tuple[Var, ...]] = []
         while True:
-            finder = StoreFinder(self.context, partial(self._readable, stage, var), buffer)
+            finder = StoreFinder(self.context, partial(self._readable, stage, var), buffer, self.folds[stage])
             try:
                 kernel = finder.scatter(self.context.producers[var]) if scatters else finder.store(var)
                 break
@@ -151,10 +159,12 @@ class _Partitioner:
                     raise UnsupportedError(f"this does not fit one kernel: {cut.reason}", cut.location) from None
                 self.cuts |= dict.fromkeys(cut.results, cut.reason + (f" ({cut.location})" if cut.location else ""))
                 made.append(cut.results)
+                self.folds.clear()
         for results in made[:-1]:  # a cut nearer to `var` may have taken an earlier one's place
             if not any(self.buffers.get(each) in kernel.reads for each in results):
                 for each in results:
                     del self.cuts[each]
+                self.folds.clear()
         return kernel
 
     def _view(self, var: Var) -> View | None:

@@ -7,7 +7,7 @@ their own bounds, so no mask has to travel down from a `concat` or a `slice`.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, cast
 
@@ -15,7 +15,7 @@ import torch
 
 from tracekern.facts import Facts, product
 from tracekern.fuse import combines, index
-from tracekern.fuse.axes import Axes
+from tracekern.fuse.axes import Axes, Blocking
 from tracekern.fuse.index import Axis, Index, Lookup, Point, replaced
 from tracekern.fuse.kernel import Buffer, Check, Fold, Node, Nodes, Repeat
 from tracekern.graph import Atom, Combine, Eqn, Graph, Literal, Shape, Var
@@ -48,11 +48,11 @@ class Context:
     combines: dict[Combine, Combine] = field(default_factory=dict)
 
     @staticmethod
-    def of(graph: Graph, facts: Facts) -> Context:
+    def of(graph: Graph, facts: Facts, blockings: Sequence[Blocking]) -> Context:
         eqns = list(graph.eqns)
         for eqn in eqns:
             eqns += eqn.params["body"].eqns if eqn.primitive == "loop" else ()
-        return Context(facts, Axes(eqns, facts), {var: eqn for eqn in eqns for var in eqn.outputs})
+        return Context(facts, Axes(eqns, facts, blockings), {var: eqn for eqn in eqns for var in eqn.outputs})
 
 
 def _as_index(node: Node) -> Index | None:
@@ -72,7 +72,16 @@ def _linear(op: str, operands: Sequence[Node]) -> Index | None:
 
 
 class Puller:
-    def __init__(self, context: Context, buffer_of: Callable[[Var], Buffer | None], may_pick: bool = False) -> None:
+    """Pullers that read the same buffers can share `folds`, or each leaf of a fold would pull all the others again."""
+
+    def __init__(
+        self,
+        context: Context,
+        buffer_of: Callable[[Var], Buffer | None],
+        may_pick: bool = False,
+        folds: dict[Hashable, Node] | None = None,
+    ) -> None:
+        self._folds = {} if folds is None else folds
         self.context, self.facts, self.make = context, context.facts, context.nodes.make
         self._buffer_of, self._may_pick = buffer_of, may_pick
         self._known: dict[tuple[Atom, Point], Node] = {}
@@ -219,14 +228,16 @@ class Puller:
     def _fold(
         self, op: str, eqn: Eqn, result: Var, point: Point, axis: Axis, reverse: bool = False, exclusive: bool = False
     ) -> Rule:
-        combine = eqn.params["combine"]
-        combine = self.context.combines.setdefault(combine, combines.widened(combine))
-        leaves = yield from self._all(eqn.inputs, point)
-        leaves = [self._cast(leaf, combines.wide_dtype(leaf.dtype)) for leaf in leaves]
-        fold = self.make(op, leaves[0].dtype, leaves, detail=Fold(axis, combine, reverse))
+        key = (eqn, point, axis, reverse, self._may_pick)
+        if key not in self._folds:
+            combine = eqn.params["combine"]
+            combine = self.context.combines.setdefault(combine, combines.widened(combine))
+            leaves = yield from self._all(eqn.inputs, point)
+            leaves = [self._cast(leaf, combines.wide_dtype(leaf.dtype)) for leaf in leaves]
+            self._folds[key] = self.make(op, leaves[0].dtype, leaves, detail=Fold(axis, combine, reverse))
+        fold, which = self._folds[key], eqn.outputs.index(result)
         self.context.origins[fold] = eqn
-        which = eqn.outputs.index(result)
-        return self.make("leaf", leaves[which].dtype, [fold], detail=which + len(leaves) * exclusive)
+        return self.make("leaf", fold.operands[which].dtype, [fold], detail=which + len(fold.operands) * exclusive)
 
     def _cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if node.dtype == dtype else self.make("cast", dtype, [node])

@@ -1,7 +1,7 @@
 """Finds an iteration space in which one kernel can compute a variable, and says when there is none."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
@@ -37,15 +37,18 @@ class Space:
 class StoreFinder:
     """Its methods raise `Cut` if something has to be stored first."""
 
-    def __init__(self, context: Context, buffer_of: Callable[[Var], Buffer | None], buffer: Buffer) -> None:
+    def __init__(
+        self, context: Context, buffer_of: Callable[[Var], Buffer | None], buffer: Buffer, folds: dict[Hashable, Node]
+    ) -> None:
+        self._puller = partial(Puller, context, buffer_of, folds=folds)
         self._context, self._facts, self._buffer_of = context, context.facts, buffer_of
         self._buffer, self._strides = buffer, buffer.strides
         self._folded: list[Axis] = []
 
     def store(self, var: Var) -> Kernel:
-        if self._facts.equal(product(var.shape), 0):
-            return Kernel(())
         eqn = self._context.producers.get(var)
+        if self._facts.equal(product(var.shape), 0) or (eqn and eqn.primitive == "blank"):
+            return Kernel(())
         if eqn and eqn.primitive == "as_complex" and self._buffer_of(var) is None:
             var, self._strides = operands_of(eqn)[0], index.real_strides(self._strides)
         return self._first(eqn, (partial(self._unrolled, space) for space in self._spaces(var)))
@@ -74,7 +77,9 @@ class StoreFinder:
         raise cuts[0]
 
     def _spaces(self, var: Var) -> Iterator[Space]:
-        own = self._context.axes.point(var)
+        own, blocked = (self._context.axes.point(var, in_blocks) for in_blocks in (False, True))
+        if blocked != own:
+            yield Space(var, blocked)
         for space in itertools.islice(self._anchored(var, tiled_only=True), MOST_ANCHORS):
             yield from (space, replace(space, may_pick=True))
         for space in itertools.islice(self._anchored(var), 1):
@@ -104,7 +109,7 @@ class StoreFinder:
             operands = operands_of(eqn)
             if eqn.primitive == "broadcast":
                 operands = [each for each in operands if self._facts.equal(product(each.shape), product(var.shape))]
-            elif eqn.primitive not in (*OPS, "reshape", "slice"):
+            elif eqn.primitive not in (*OPS, "reshape", "slice") or "overhangs" in eqn.params:
                 continue
             queue += [(operand, ((operand, eqn), *path)) for operand in operands]
 
@@ -119,7 +124,7 @@ class StoreFinder:
 
     def _unrolled(self, space: Space) -> Kernel:
         """A short axis that only chooses among stacked pieces becomes one store for each."""
-        puller = partial(Puller, self._context, self._buffer_of, space.may_pick)
+        puller = partial(self._puller, space.may_pick)
         kernel = Kernel((self._store(puller(), space, space.point),))
         choosing = {each.axes for node in kernel.nodes if node.op == "holds" for each in node.indices}
         short = [
@@ -135,7 +140,7 @@ class StoreFinder:
         return Kernel(tuple(stores))
 
     def _store(self, puller: Puller, space: Space, point: Point) -> Node:
-        value, conditions = puller.pull(space.anchor, point), list[Index]()
+        value, conditions = puller.pull(space.anchor, point), [*index.inside(point, space.anchor.shape, self._facts)]
         for operand, eqn in space.path:
             result, params = eqn.outputs[0], eqn.params
             if eqn.primitive == "reshape":
@@ -157,7 +162,7 @@ class StoreFinder:
         return puller.make("store", value.dtype, [value], indices, self._buffer)
 
     def _scatter(self, eqn: Eqn, point: Point, may_pick: bool) -> Kernel:
-        puller, shape = Puller(self._context, self._buffer_of, may_pick), self._buffer.shape
+        puller, shape = self._puller(may_pick), self._buffer.shape
         value, mask, *positions = (puller.pull(atom, point) for atom in eqn.inputs[1:])
         masks = [] if mask.op == "constant" and mask.detail is True else [mask]
         target, checks = puller.looked_up(eqn, shape, point, positions, (), masks)

@@ -5,6 +5,7 @@ Besides the pointwise ops of `ops.py`, whose operands are literals or have the r
 | primitive   | inputs         | params | meaning |
 |-------------|----------------|--------|---------|
 | `iota`      |                |        | 0, 1, 2, ... as a 1-D int64 |
+| `blank`     |                |        | undefined values, for a scatter to start from |
 | `broadcast` | x or a literal | dims   | x's dim i is the result's dims[i], in any order; other dims repeat x |
 | `reshape`   | x              |        | the same elements in row-major order; if `tiled`, computed in x's shape |
 | `slice`     | x              | dim, start, step | result[i] = x[start + step * i]; a negative step flips |

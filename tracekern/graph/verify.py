@@ -149,6 +149,7 @@ _CHECKS: dict[str, Callable[[Eqn], None]] = {
     **dict.fromkeys(("scan", "reduce"), _fold),
     **dict.fromkeys(("as_real", "as_complex"), _reinterprets),
     "iota": _iota,
+    "blank": lambda eqn: _require(not eqn.inputs, "there are no operands"),
     "reshape": _reshape,
     "scatter": _scatter,
     "loop": _loop,

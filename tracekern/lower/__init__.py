@@ -21,6 +21,7 @@ LARGEST_NARROW_INDEX = (1 << 31) - (1 << 20)  # leaves room for a tile's padding
 
 def lower(kernel: Kernel, plan: Plan, facts: Facts, name: str) -> TileProgram:
     """Indices are 32 bits wide where nothing that the program counts needs more."""
+    facts = facts.without_divisors() if plan.is_small else facts
     program = _lower(kernel, Builder(plan, facts, torch.int32), name)
     if all(facts.at_least(LARGEST_NARROW_INDEX, size) for size in _magnitudes(kernel, program, facts)):
         return program

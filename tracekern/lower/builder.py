@@ -136,6 +136,8 @@ class Builder:
         if op in _FOLDS and first.constant is not None and last.constant is not None:
             number = _FOLDS[op](first.constant, last.constant)
             return self.constant(number) if abs(number) < 1 << 31 else None
+        if op == "eq" and first.constant is not None and last.constant is not None:
+            return self.constant(first.constant == last.constant, torch.bool)
         if op in _RIGHT_IDENTITIES and last.constant == _RIGHT_IDENTITIES[op]:
             return first
         if op in ("add", "mul") and first.constant == _RIGHT_IDENTITIES[op]:

@@ -46,6 +46,8 @@ def _without_padding(
 
 def reduce(b: Builder, combine: Combine, leaves: Sequence[Value], dim: Dim, present: Value) -> list[Value]:
     """Folds the leaves that are `present` along `dim`, in order."""
+    if dim.place is None:
+        return list(leaves)
     count = len(leaves)
     combine, leaves = _without_padding(b, combine, leaves, present)
     dims = joined([dim, *(each for leaf in leaves for each in leaf.dims)])
@@ -75,6 +77,17 @@ class Leaves:
         # Only the last tile has padding, and a forward scan never uses that tile's total.
         present = b.constant(True, torch.bool) if self.fold.op == "scan" else self.present
         return reduce(b, swapped(how.combine) if how.reverse else how.combine, self.values, self.dim, present)
+
+    def by_runs(self) -> Leaves:
+        """The totals of the threads' runs, for a combine with an identity."""
+        b, top = self.builder, top_of(self.dim)
+        combine, leaves = _without_padding(b, self.fold.detail.combine, self.values, self.present)
+        totals = Tree(b, combine, leaves, self.dim).run_totals
+        return Leaves(b, self.fold, list(totals), self._dims_by_runs, top, b.all([]))
+
+    @property
+    def _dims_by_runs(self) -> tuple[Dim, ...]:
+        return tuple(top_of(dim) if dim == self.dim else dim for dim in self.dims)
 
     @cached_property
     def _local(self) -> tuple[list[Value], list[Value]]:
@@ -115,7 +128,7 @@ class TreeLeaves(Leaves):
 
     @property
     def prefix_dims(self) -> tuple[Dim, ...]:
-        return joined([top_of(self.dim), *without(self.dims, self.dim)])
+        return self._dims_by_runs
 
     @cached_property
     def _tree(self) -> Tree:
@@ -135,6 +148,6 @@ class TreeLeaves(Leaves):
     def scan_from(self, prefix: Prefix) -> tuple[list[Value], Sequence[Value]]:
         b, count = self.builder, len(self.values)
         # A leaf that no result depends on can be anything. One that says what is present has to be true.
-        before = [prefix.leaves.get(n, b.constant(1, total.dtype)) for n, total in enumerate(self._tree.totals)]
-        after, before, end = self._tree.scan(before, b.negated(prefix.exists))
+        start = [prefix.leaves.get(n, b.constant(1, total.dtype)) for n, total in enumerate(self._tree.totals)]
+        after, before, end = self._tree.scan(start, b.negated(prefix.exists))
         return [*after[:count], *before[:count]], end[:count]

@@ -11,7 +11,6 @@ from tracekern.lower.builder import Builder, Loop, named
 from tracekern.lower.grid import Grid, tile_count, tiles_along
 from tracekern.lower.program import Pointer, Value
 from tracekern.lower.tile import Tile
-from tracekern.lower.tree import top_of, uniform
 from tracekern.schedule.passes import Pass, passes
 
 
@@ -88,19 +87,19 @@ class _Walker:
         b, following = self.b, tile_at(ahead)
         with b.into(loop.outer):
             first = tile_at(b.constant(0))
-        for node in walk(current.folds + current.stores, self.outer):
-            if node.op == "load" and self.axis in node.axes and not node.sources:
+        for node in tile.independent_loads(walk(current.folds + current.stores, self.outer)):
+            if self.axis in node.axes:
                 with b.into(loop.outer):
                     fetched = first.fetch(node)
                 variable = loop.variable(fetched, node.detail.name)
                 loop.update(variable, following.fetch(node))
                 tile.values[node] = tile.unpack(node, variable)
 
-    def _saved_at(self, tile: Tile, scan: Node) -> tuple[Value, Value]:
-        """Where the prefix before this tile is saved, and a mask that is always true."""
+    def _saved_at(self, tile: Tile, scan: Node) -> Value:
+        """Where the prefix before this tile is saved."""
         b, dims = self.b, tile.dims_of(scan.axes - {self.axis})
         slot = b.op("add", b.op("mul", self.block, tiles_along(b, self.axis)), tile.numbers[self.axis])
-        return b.op("add", b.op("mul", slot, prod(dim.extent for dim in dims)), b.element_number(dims)), b.all([])
+        return b.op("add", b.op("mul", slot, prod(dim.extent for dim in dims)), b.element_number(dims))
 
     def _carry_scan(self, loop: Loop, tile: Tile, scan: Node, has_prefix: Value, save: bool) -> None:
         b, leaves = self.b, tile.leaves(scan)
@@ -112,11 +111,14 @@ class _Walker:
         for leaf, carry in carries.items():
             loop.update(carry, totals[leaf])
         if save and scan in self.saved:
-            for pointer, value in zip(self.saved[scan].values(), uniform(b, [*carries.values()], top_of(leaves.dim))):
-                b.effect("store", *self._saved_at(tile, scan), value, pointer=pointer, vector=1, last=False)
+            offsets = b.broadcast(self._saved_at(tile, scan), leaves.prefix_dims)
+            # A tree's prefix is repeated along the axis.
+            is_first = b.all(b.op("eq", b.arange(dim), 0) for dim in offsets.dims if dim.place == leaves.dim.place)
+            for pointer, carry in zip(self.saved[scan].values(), carries.values()):
+                b.effect("store", offsets, is_first, carry, pointer=pointer, vector=1, last=False)
 
     def _restart_scan(self, tile: Tile, scan: Node, has_prefix: Value) -> None:
-        at, mask = self._saved_at(tile, scan)
+        at, mask = self._saved_at(tile, scan), self.b.all([])
         prefix = {
             leaf: self.b.emit(
                 "load", [at, mask], Value(pointer.value.dtype, at.dims, "prefix"), pointer=pointer, vector=1, last=False
@@ -131,7 +133,9 @@ class _Walker:
         """Adds this tile to a reduction. Returns what finishes the reduction after the loop."""
         b, combine, leaves = self.b, fold.detail.combine, tile.leaves(fold)
         if combine.commutative and combine.identity is not None:
-            # Each position keeps a total of its own, so that threads meet only once.
+            # Each position keeps a total of its own, so that threads meet only once. Beside a scan, each run does.
+            if any(each.op == "scan" for each in self.kernel.folds):
+                leaves = leaves.by_runs()
             partials = [
                 loop.variable(b.constant(neutral, leaf.dtype), "partial", leaves.dims)
                 for neutral, leaf in zip(combine.identity, leaves.values)

@@ -1,6 +1,6 @@
 """The tile program: what one block does, in terms that both GPU backends can spell.
 
-Besides the graph's pointwise ops, and `fma`, `fast_exp2` and `fast_div`, there are:
+Besides the graph's pointwise ops, and `fma`, `fast_exp2`, `fast_mul` and `fast_div`, there are:
 
 | op             | operands              | attributes            | results |
 |----------------|-----------------------|-----------------------|---------|
@@ -14,9 +14,9 @@ Besides the graph's pointwise ops, and `fma`, `fast_exp2` and `fast_div`, there 
 | `flip_vectors` | x                     | vector                | each vector of the last dim, reversed |
 | `scan`         | leaves                | combine, dim          | the scanned leaves, then their totals |
 | `reduce`       | leaves                | combine, dim          | the totals, in operand order |
-| `unzip`        | x                     | dim                   | the even and the odd positions, over runs half as long |
+| `unzip`        | x                     | dim                   | the even positions of each run, and the odd |
 | `zip`          | even, odd             | dim                   | the inverse |
-| `exchange`     | values                | dim, distance         | those at `position ^ distance`; nearer ones are equal |
+| `exchange`     | values                | dim, distance         | those at `position ^ distance` |
 | `uniform`      | values                | dim                   | the same without `dim`, along which they don't vary |
 | `publish`      | offset, word          | pointer               | a relaxed atomic store |
 | `wait`         | mask, offsets         | pointer               | the words, once each has its `READY` bit |
@@ -24,7 +24,8 @@ Besides the graph's pointwise ops, and `fma`, `fast_exp2` and `fast_div`, there 
 | `barrier`      |                       |                       | orders the block's stores before its later loads |
 
 An access's `vector` promises aligned runs of that many elements, under one mask, on the dim that it is `along`.
-`last` says that the kernel won't touch the data again.
+`last` says that the kernel won't touch the data again. `exchange` is promised that each aligned group of `distance`
+positions holds equal values.
 """
 
 from __future__ import annotations

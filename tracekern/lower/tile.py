@@ -153,8 +153,8 @@ class Tile:
         """A load's bits, as they lie in memory."""
         b = self.builder
         offsets, mask, _ = self._address(load)
-        pointer, dims = b.pointer(load), self.dims_of(load.axes)
-        is_last = self.is_last_use and len(load.axes) == len(self.dims)
+        pointer, dims = b.pointer(load), self.dims_of(self.dims if load in b.plan.guides else load.axes)
+        is_last = (self.is_last_use or b.plan.streams) and len(load.axes) == len(self.dims)
         raw = Value(pointer.value.dtype, dims, load.detail.name)
         return b.emit("load", [b.broadcast(offsets, dims), mask], raw, last=is_last, **self._attributes(load))
 
@@ -191,9 +191,13 @@ class Tile:
             else:
                 self.values[node] = owner.values[node]
 
+    def independent_loads(self, nodes: Iterable[Node]) -> list[Node]:
+        loads = (node for node in nodes if node.op == "load" and not node.sources)
+        return sorted(loads, key=self.builder.plan.guides.__contains__)
+
     def load_ahead(self, nodes: Iterable[Node]) -> None:
         """Starts the loads among `nodes` that wait for nothing: no toolchain moves one past a store or a barrier."""
-        self.compute(node for node in nodes if node.op == "load" and not node.sources)
+        self.compute(self.independent_loads(nodes))
 
     def leaves(self, fold: Node) -> folds.Leaves:
         self.compute(fold.operands)

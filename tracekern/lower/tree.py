@@ -40,9 +40,10 @@ class Tree:
             earlier, later = self._ordered(*zip(*(self._unzip(leaf, dim, half) for leaf in leaves)))
             leaves, dim = self._apply(earlier, later, "pair"), half
             self._levels.append(_Level(earlier, dim, 1))
+        self.run_totals = leaves
         for distance in (1 << bit for bit in range(dim.extent.bit_length() - 1)):
             is_later = named(b.op("eq" if reverse else "ne", b.op("and", b.arange(dim), distance), 0), "is_later")
-            others = self._exchange(leaves, dim, distance)
+            others = _leafwise(b, "exchange", leaves, dim, "other", distance=distance)
             earlier, later = b.select(is_later, others, leaves), b.select(is_later, leaves, others)
             leaves = self._apply(*((leaves, others) if combine.commutative else (earlier, later)), "pair")
             self._levels.append(_Level(earlier, dim, 2 * distance, is_later))
@@ -68,14 +69,6 @@ class Tree:
             result = Value(pair[0].dtype, joined([dim, *without(dims, half)]), name)
             zipped.append(b.emit("zip", [b.broadcast(each, dims) for each in pair], result, dim=dim))
         return zipped
-
-    def _exchange(self, leaves: Element, dim: Dim, distance: int) -> list[Value]:
-        varying = [leaf for leaf in dict.fromkeys(leaves) if dim in leaf.dims]
-        dims = joined(each for leaf in varying for each in leaf.dims)
-        others = {leaf: Value(leaf.dtype, dims, "other") for leaf in varying}
-        operands = tuple(self._b.broadcast(leaf, dims) for leaf in varying)
-        self._b.body.append(Let("exchange", operands, tuple(others.values()), {"dim": dim, "distance": distance}))
-        return [others.get(leaf, leaf) for leaf in leaves]
 
     def total(self) -> list[Value]:
         return uniform(self._b, self.totals, self._top)
@@ -106,10 +99,15 @@ class Tree:
 
 def uniform(b: Builder, values: Element, dim: Dim) -> list[Value]:
     """Drops a dim along which the values are all the same."""
-    varying = [value for value in dict.fromkeys(values) if dim in value.dims]
-    dims = joined(each for value in varying for each in value.dims)
-    results = {value: Value(value.dtype, without(dims, dim), "total") for value in varying}
-    b.body.append(
-        Let("uniform", tuple(b.broadcast(value, dims) for value in varying), tuple(results.values()), {"dim": dim})
-    )
+    return _leafwise(b, "uniform", values, dim, "total")
+
+
+def _leafwise(b: Builder, op: str, values: Element, dim: Dim, name: str, **attributes: int) -> list[Value]:
+    """Values over the same dims go together, to share their barriers. One that lacks `dim` stays as it is."""
+    results: dict[Value, Value] = {}
+    for dims in dict.fromkeys(value.dims for value in values if dim in value.dims):
+        kept = without(dims, dim) if op == "uniform" else dims
+        group = {value: Value(value.dtype, kept, name) for value in values if value.dims == dims}
+        b.body.append(Let(op, tuple(group), tuple(group.values()), {"dim": dim, **attributes}))
+        results |= group
     return [results.get(value, value) for value in values]

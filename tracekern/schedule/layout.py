@@ -17,6 +17,7 @@ def lay_out(
     warps: int,
     vector: int,
     outer_dims_ascend: bool,
+    wants_long_runs: bool,
 ) -> dict[Axis, Dim]:
     """Hands out lanes, then warps, to the fastest axes first, as Triton does. Each thread holds what remains."""
     letters = (f"{letter}{n or ''}" for n in count() for letter in "ijklmnpqr")
@@ -30,7 +31,7 @@ def lay_out(
         across = min(warps // warps_used, extent // (run * lanes))
         rest = extent // (run * lanes * across)
         if not is_fastest:  # across very narrow rows, long runs would put each lane in a cache line of its own
-            run = min(rest, NARROW) if extents[tiled[0]] <= NARROW and lanes > 1 else rest
+            run = min(rest, NARROW) if extents[tiled[0]] <= NARROW and lanes > 1 and not wants_long_runs else rest
         rounds = extent // (run * lanes * across)
         place = (tiled.index(axis) - 1) % len(tiled) if outer_dims_ascend else len(tiled) - 1 - tiled.index(axis)
         dims[axis] = Dim(dims[axis].name, place, run, lanes, rounds, across, lanes_used, warps_used * WARP)

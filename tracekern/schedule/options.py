@@ -21,6 +21,7 @@ class Schedule:
     radix:    children of a node in a split kernel's tree of totals.
     lead:     how many tiles a split kernel's totals run ahead of their use.
     prefetch: whether a looped kernel loads the next tile before it works on this one.
+    registers: the most that a thread may use. Fewer let more blocks run at once, unless values spill.
     """
 
     kind: Kind | None = None
@@ -31,6 +32,10 @@ class Schedule:
     radix: int | None = None
     lead: int | None = None
     prefetch: bool | None = None
+    registers: int | None = None
+
+    def __repr__(self) -> str:
+        return f"Schedule({', '.join(f'{name}={value!r}' for name, value in vars(self).items() if value is not None)})"
 
     def __post_init__(self) -> None:
         if self.kind not in (None, *get_args(Kind)):
@@ -42,3 +47,5 @@ class Schedule:
                 raise ArgumentError(f"a schedule's {name} is a power of two from {low} to {high}, not {value!r}")
         if self.lead is not None and not (isinstance(self.lead, int) and self.lead >= 0):
             raise ArgumentError(f"a schedule's lead is a count of tiles, not {self.lead!r}")
+        if self.registers is not None and not (isinstance(self.registers, int) and 32 <= self.registers <= 255):
+            raise ArgumentError(f"a schedule's registers is a count from 32 to 255, not {self.registers!r}")

@@ -1,9 +1,9 @@
 """How many times a kernel has to go along its walked axis, and what it computes each time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracekern.fuse.index import Axis
-from tracekern.fuse.kernel import Kernel, Node
+from tracekern.fuse.kernel import Kernel, Node, walk
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,22 @@ def passes(kernel: Kernel, axis: Axis, scans_are_immediate: bool) -> list[Pass]:
                 stores.append(node)
             known.add(node)
         if not folds and not stores:
-            return result
+            return _with_late_stores(result)
         known.update(later)
         result.append(Pass(bool(reverse), folds, stores))
+
+
+def _with_late_stores(passes: list[Pass]) -> list[Pass]:
+    """A store waits for the last pass if that repeats its scans anyway. The earlier pass then needs only totals."""
+    if len(passes) < 2:
+        return passes
+    *earlier, last = passes
+    reduced = {fold for each in earlier for fold in each.folds if fold.op == "reduce"}
+
+    def scans(targets: list[Node]) -> set[Node]:
+        return {node for node in walk(targets, reduced) if node.op == "scan"}
+
+    repeated = scans(last.folds + last.stores)
+    late = [store for each in earlier for store in each.stores if set() < scans([store]) <= repeated]
+    kept = [replace(each, stores=[store for store in each.stores if store not in late]) for each in earlier]
+    return [*kept, replace(last, stores=late + last.stores)]

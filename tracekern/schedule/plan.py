@@ -14,6 +14,7 @@ from tracekern.schedule.options import Kind
 
 WARP = 32
 VECTOR_BYTES = 16
+REGISTERS = 1 << 16  # of a multiprocessor
 
 
 @dataclass(frozen=True)
@@ -59,12 +60,16 @@ class Plan:
     walked: Axis | None  # the folded axis that may be longer than a tile
     warps: int
     prefetch: bool = False
+    registers: int | None = None  # the most for a thread
+    is_small: bool = False  # a launch takes longer than its work, so one kernel serves all remainders
+    streams: bool = False  # its loads leave the cache to what it scatters into
     radix: int = 0
     levels: int = 0
     lead: int = 0
     least_polled: int = 1  # words in one poll of a board
     products: Mapping[Node, torch.dtype] = field(default_factory=dict)  # sums that matrix units do, and on what dtype
     trees: frozenset[Node] = frozenset()  # scans that go as a tree, and not through the backend's own scan
+    guides: frozenset[Node] = frozenset()  # loads that are repeated over the whole tile
 
     @property
     def threads(self) -> int:
@@ -80,6 +85,8 @@ class Plan:
         parts = [f"{self.kind}{along}", f"tile {tile}", f"{self.warps} warp{'s' * (self.warps > 1)}"]
         if self.prefetch:
             parts.append("prefetching")
+        if self.registers:
+            parts.append(f"{self.registers} registers")
         if self.kind == "split":
             parts.append(f"radix {self.radix}, {self.levels} levels, lead {self.lead}")
         return ", ".join(parts)

@@ -7,43 +7,52 @@ from typing import Literal
 
 from tracekern.errors import UnsupportedError
 from tracekern.facts import Facts, next_power_of_two, product
+from tracekern.fuse import chunks, combines
 from tracekern.fuse.index import Axis
 from tracekern.fuse.kernel import Kernel, Node
 from tracekern.fuse.limits import longest
-from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
 from tracekern.schedule import shapes
+from tracekern.schedule.guides import guiding_loads
 from tracekern.schedule.layout import NARROW, lay_out
 from tracekern.schedule.options import Kind, Schedule
 from tracekern.schedule.passes import passes
-from tracekern.schedule.plan import VECTOR_BYTES, WARP, Limits, Plan
+from tracekern.schedule.plan import REGISTERS, VECTOR_BYTES, WARP, Limits, Plan
 from tracekern.schedule.products import matrix_products
 from tracekern.schedule.shapes import Shape
 from tracekern.schedule.traffic import Traffic
 
 LARGEST_TILE = 1 << 17
 SECTOR_BYTES = 32
-_COSTLY_OPS = (*MATH_UNARY, *MATH_BINARY, "div", "quot", "rem")
 
 
 def schedule(kernel: Kernel, facts: Facts, limits: Limits, options: Schedule) -> Plan:
-    return _Scheduler(kernel, facts, limits, options).plan()
+    is_small = options == Schedule() and facts.at_least(shapes.SMALL, product(axis.size for axis in kernel.axes))
+    plan = _Scheduler(kernel, facts.without_divisors() if is_small else facts, limits, options, is_small).plan()
+    registers = options.registers or plan.registers
+    registers = registers and min(registers, REGISTERS // plan.threads)
+    scatters = any(store.indices[0].lookups for store in kernel.stores)
+    gathers = any(node.indices[0].lookups for node in kernel.accesses if not node.is_store)
+    return replace(plan, is_small=is_small, registers=registers, streams=scatters and not gathers)
 
 
 class _Scheduler:
-    def __init__(self, kernel: Kernel, facts: Facts, limits: Limits, options: Schedule) -> None:
+    def __init__(self, kernel: Kernel, facts: Facts, limits: Limits, options: Schedule, is_small: bool) -> None:
         self.kernel, self.facts, self.limits, self.options = kernel, facts, limits, options
         self.traffic = Traffic(kernel, facts)
         self.order = self.traffic.fastest_first
         self.parallel = [axis for axis in self.order if axis not in kernel.fold_axes]
         self.held = {axis: self._bucket(axis) for axis in kernel.fold_axes}
+        if is_small and len(self.held) == 1:  # powers of four, so that new lengths seldom compile
+            self.held = {axis: length << (length.bit_length() - 1) % 2 for axis, length in self.held.items()}
+        self.has_trees = any(fold.op == "scan" and self._needs_tree(fold) for fold in kernel.folds)
         leaf_bytes = (sum(leaf.dtype.itemsize for leaf in fold.operands) for fold in kernel.folds)
         # Leaves are made and used up a few at a time, where loads are all in flight at once.
         self.element_bytes = max(1, self.traffic.loaded_bytes, max(leaf_bytes, default=0) // 2)
         ordered = (
             fold.detail.combine for fold in kernel.folds if fold.op == "scan" or not fold.detail.combine.commutative
         )
-        self.cost = sum(8 if eqn.primitive in _COSTLY_OPS else 1 for combine in ordered for eqn in combine.eqns)
-        self.is_bulky = self.cost >= shapes.BULKY_COST
+        self.cost = sum(map(combines.cost, ordered))
+        self.is_bulky = self.cost >= combines.BULKY_COST
 
     def _bucket(self, axis: Axis) -> int:
         return self.facts.bucket(axis.size)
@@ -56,7 +65,10 @@ class _Scheduler:
         if self.traffic.is_scalar:
             return 1
         is_scanned = any(fold.op == "scan" and fold.detail.axis is self.order[0] for fold in self.kernel.folds)
-        return max(VECTOR_BYTES // max(self.traffic.itemsizes), shapes.SHORTEST_RUN * is_scanned)
+        return max(
+            VECTOR_BYTES // max(self.traffic.itemsizes),
+            (shapes.TREE_RUN if self.has_trees else shapes.SHORTEST_RUN) * is_scanned,
+        )
 
     def _fills(self, width: int, times: float = 1) -> bool:
         """Whether tiles of this width make about `times` blocks for each multiprocessor."""
@@ -85,14 +97,21 @@ class _Scheduler:
             extents = self._spread(self.options.width or self._capacity(shapes.POINTWISE))
             return self._laid_out("pointwise", None, extents, shapes.POINTWISE)
         walked = longest(self.kernel.fold_axes, self.facts)
+        if self.options.kind is None and self.options.tile is None and self._suits_single_steps(walked):
+            extents = self._spread(self.options.width or WARP) | {walked: 1}
+            return self._laid_out("looped", walked, extents, shapes.BULKY, warps=1, vector=1)
         if self.options.kind is None and self._suits_lanes_of_their_own(walked):
             self.order = [*self.parallel, walked]
             width = self.options.width or shapes.OWN_LANES.warps * WARP * self._vector()
             return replace(
                 self._tiled("looped", walked, shapes.OWN_LANES, width), prefetch=self.options.prefetch is not False
             )
+        if self.has_trees and self.options.kind is None and not self.is_bulky and not self.kernel.has_loops:
+            return self._as_trees(walked)
         kind = "persistent" if self.kernel.has_loops else self.options.kind or self._kind(walked)
-        return {"persistent": self._persistent, "looped": self._looped, "split": self._split}[kind](walked)
+        if kind == "split":
+            return self._split(walked)
+        return self._persistent(walked) if kind == "persistent" else self._looped(walked)
 
     # What kind of work this is
 
@@ -114,6 +133,13 @@ class _Scheduler:
             return shapes.EXPANDING
         is_costly = self.cost >= shapes.COSTLY_COST and self._whole(walked) == 1
         return shapes.COSTLY_COMBINE if is_costly and self._fills(1, times=8) else None
+
+    def _suits_single_steps(self, walked: Axis) -> bool:
+        """Whether each lane should fold alone, an element at a time, so that the kernel has one copy of the combine."""
+        if not self.is_bulky or self._whole(walked) > 1 or self.kernel.has_loops:
+            return False
+        rows = product(axis.size for axis in self.parallel)
+        return self.held[walked] <= chunks.LONGEST_SERIAL or self.facts.at_least(rows, chunks.ENOUGH_ROWS)
 
     def _suits_lanes_of_their_own(self, walked: Axis) -> bool:
         """Whether each lane should fold alone: there are many narrow sequences, and much to do for each row."""
@@ -154,6 +180,28 @@ class _Scheduler:
         fits_cache = self.order[0] is walked and elements * self.element_bytes <= shapes.LONGEST_CACHED_ROW
         return "split" if is_reread and fits_cache and whole == 1 else "looped"
 
+    def _as_trees(self, walked: Axis) -> Plan:
+        """Each round of a tree repeats the steps between threads, so a thread gets one long run, and few warps."""
+        length, whole, width = self.held[walked], self._whole(walked), self._width(walked, shapes.COLUMNS)
+        is_along_rows = self.order[0] is walked
+        if is_along_rows and whole > 1:
+            shape, width = shapes.TREE_EXPANDING, self.options.width or 1
+        elif is_along_rows:
+            shape = shapes.TREE_SCALAR_ROWS if self.traffic.is_scalar else shapes.TREE_ROWS
+        elif self._fills(min(width, WARP), times=16):
+            shape, width = shapes.TREE_ONE_WARP, min(width, WARP)
+        else:
+            shape = shapes.TREE_COLUMNS
+            width = width if self._fills(width) else self._width(walked, shapes.COLUMNS // 2)
+        steps = length * whole * width // self._capacity(shape)
+        if length <= (self.options.tile or 0) or (steps <= shapes.MOST_TREE_STEPS_HELD and not self.options.tile):
+            extents = self.held | self._spread(max(width, self._capacity(shape) // (length * whole)))
+            return self._laid_out("persistent", walked, extents, shape)
+        if steps > shapes.MOST_STEPS_BEFORE_SPLIT and not self._fills(width, times=4 if is_along_rows else 1):
+            return self._split(walked, shape)
+        vector = min(self._vector(), width // WARP) or None if shape is shapes.TREE_COLUMNS else None
+        return replace(self._tiled("looped", walked, shape, width, vector), prefetch=self.options.prefetch is not False)
+
     # The three kinds
 
     def _persistent(self, walked: Axis) -> Plan:
@@ -182,12 +230,14 @@ class _Scheduler:
             vector = (
                 min(self._vector(), width // WARP) or None
             )  # a warp lies across the columns, and each lane folds serially
+        elif self.order[0] is not walked and self._whole(walked) <= shapes.COLUMNS:
+            shape = shapes.LOOPED_FOLDED_COLUMNS
         else:
             shape = shapes.LOOPED if self._fills(width, times=4) else shapes.LOOPED_FEW_ROWS
         prefetch = not self.is_bulky if self.options.prefetch is None else self.options.prefetch
         return replace(self._tiled("looped", walked, shape, width, vector), prefetch=prefetch)
 
-    def _split(self, walked: Axis) -> Plan:
+    def _split(self, walked: Axis, tree_shape: Shape | None = None) -> Plan:
         # Lone scans keep their tile in registers while they wait for its prefix. The rest read it again later.
         holds = len(passes(self.kernel, walked, scans_are_immediate=True)) == 1 and not self.is_bulky
         held_bytes = sum(
@@ -203,7 +253,7 @@ class _Scheduler:
             shape = shapes.SPLIT_HOLDING_HEAVY if holds else shapes.SCALAR_SPLIT
         elif is_line and self.cost >= shapes.COSTLY_COST:
             vector = shapes.COSTLY_RUN
-        plan = self._tiled("split", walked, shape, width, vector)
+        plan = self._tiled("split", walked, tree_shape or shape, width, vector)
         columns = width * self._whole(walked)
         radix = self.options.radix or (4 if self.is_bulky or columns > shapes.COLUMNS else 32 if is_line else 16)
         # A count of up to all the tiles has to fit the levels' digits.
@@ -211,7 +261,8 @@ class _Scheduler:
         gaps = max(1, len(passes(self.kernel, walked, scans_are_immediate=False)) - 1)
         tile_bytes = prod(dim.extent for dim in plan.dims.values()) * max(2, self.traffic.loaded_bytes)
         lead = 0 if holds else shapes.LEAD_BYTES // (gaps * tile_bytes)
-        lead = lead if self.options.lead is None else self.options.lead
+        tiles = prod(max(1, self._bucket(axis) // dim.extent) for axis, dim in plan.dims.items())
+        lead = min(lead, tiles) if self.options.lead is None else self.options.lead
         least_polled = plan.threads if self.limits.copies_small_values else 1
         return replace(plan, radix=radix, levels=levels, lead=lead, least_polled=least_polled)
 
@@ -234,9 +285,18 @@ class _Scheduler:
         warps = max(1, min(self.options.warps or warps, elements // WARP))
         vector = self.options.vector or vector or self._vector()
         vector = min(vector, next_power_of_two(elements // (warps * WARP)))
-        dims = lay_out(self.order, extents, self.held, walked, warps, vector, self.limits.outer_dims_ascend)
-        trees = frozenset(fold for fold in self.kernel.folds if fold.op == "scan" and self._needs_tree(fold))
-        return Plan(kind, dims, walked, prod(dim.warps for dim in dims.values()), trees=trees)
+        is_stepwise = kind == "looped" and walked is not None and extents[walked] == 1
+        folded = [axis for axis in self.held if axis is not walked or not is_stepwise]
+        dims = lay_out(
+            self.order, extents, folded, walked, warps, vector, self.limits.outer_dims_ascend, self.has_trees
+        )
+        trees = frozenset(
+            fold
+            for fold in self.kernel.folds
+            if fold.op == "scan" and (fold.detail.axis not in folded or self._needs_tree(fold))
+        )
+        guides = guiding_loads(self.kernel, dims) if trees else frozenset[Node]()
+        return Plan(kind, dims, walked, prod(dim.warps for dim in dims.values()), trees=trees, guides=guides)
 
     def _needs_tree(self, scan: Node) -> bool:
         """The backends' own scans go forwards, and give only the state after each position."""

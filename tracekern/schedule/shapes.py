@@ -26,6 +26,7 @@ LOOPED = Shape(8, 64, 8, least=32)
 LOOPED_FEW_ROWS = Shape(16, 64, 16)
 LOOPED_COLUMNS = Shape(4, 256, 64)
 LOOPED_HEAVY_COLUMNS = Shape(8, 160, 32)
+LOOPED_FOLDED_COLUMNS = Shape(2, 128, 32)
 OWN_LANES = Shape(4, 128, 32)
 # Where arithmetic is the limit, one warp has no barriers, and long runs leave few combines between lanes.
 COSTLY_COMBINE = Shape(1, 128, 16)
@@ -37,10 +38,15 @@ SPLIT_HOLDING_HEAVY = Shape(4, 384, 32)
 # Without vectors, each element costs an address, a mask and a round of shuffles.
 LONGEST_SCALAR_SINGLE_PASS = Shape(8, 64, 8)
 SCALAR_SPLIT = Shape(8, 128, 16)
+TREE_ROWS = Shape(4, 256, 8)
+TREE_SCALAR_ROWS = Shape(4, 128, 4)
+TREE_COLUMNS = Shape(8, 192, 16)
+TREE_ONE_WARP = Shape(1, 256, 32)
+TREE_EXPANDING = Shape(4, 256, 32)
 # Every step of a fold is another inlined copy of the combine, so a large one gets the tile with the fewest steps.
 BULKY = Shape(1, 1 << 16, 2)
 
-COSTLY_COST, BULKY_COST = 16, 192  # of a kernel's combines, in simple ops
+COSTLY_COST = 16  # of a kernel's combines, in simple ops
 SHORTEST_RUN, COSTLY_RUN = 4, 8  # of a lane along a scan
 COLUMNS = 64  # of a looped tile across an outer axis, or half as many where that is needed to fill the GPU
 SPLIT_COLUMNS = 32
@@ -48,3 +54,5 @@ SHARING_ROWS = 4  # of an expanding tile, which share the loads that don't vary 
 MOST_STEPS_BEFORE_SPLIT = 8
 LEAD_BYTES = 4 << 20  # far enough for a prefix to be ready, and near enough for the data to still be in L2
 LONGEST_CACHED_ROW = 4 << 20
+SMALL = 1 << 17  # elements
+TREE_RUN, MOST_TREE_STEPS_HELD = 8, 4

@@ -11,7 +11,7 @@ import torch
 from tracekern.backends.source import INFIX, Writer, as_tuple, number
 from tracekern.graph import ops
 from tracekern.lower.program import Let, TileProgram, Value, lets
-from tracekern.schedule.plan import Dim
+from tracekern.schedule.plan import REGISTERS, Dim
 
 
 def _call(name: str, arity: int) -> str:
@@ -23,11 +23,13 @@ OPS = {
     **{name: _call(name, arity) for name, arity in (("fma", 3), ("fast_exp2", 1), ("fast_div", 2))},
     **INFIX,
     "div": "{0} / {1}",
+    "fast_mul": "{0} * {1}",
     "neg": "-{0}",
     "not": "~{0}",
     "block": "cute.arch.block_idx()[0]",
     "barrier": "cute.arch.sync_threads()",
 }
+_MOST_RESIDENT_BLOCKS = 16  # on the GPUs that take the fewest
 _TYPES = {torch.bool: "Boolean", torch.bfloat16: "BFloat16"}
 
 
@@ -86,6 +88,10 @@ class CuteWriter(Writer):
         self.lines += ["", "", "@cute.jit"]
         with self.block(self.define("launch", [f"blocks: {self._type(torch.int32)}", "stream", *typed])):
             shape = f"grid=(blocks, 1, 1), block=({self.plan.threads}, 1, 1), smem={self._shared_bytes()}"
+            if self.plan.registers:
+                # Left to choose the share of shared memory, the DSL would ask the driver.
+                resident = min(REGISTERS // (self.plan.threads * self.plan.registers), _MOST_RESIDENT_BLOCKS)
+                shape += f", min_blocks_per_mp={resident}, preferred_smem_carveout=25"
             self.line(f"kernel = {self.kernel_name}({', '.join(parameters)})")
             self.line(f"kernel.launch({shape}, stream=stream)")
         pointees = [self._type(pointer.value.dtype) for pointer in self.program.pointers]

@@ -35,6 +35,7 @@ OPS = {
     "sqrt": "libdevice.sqrt_rn({0})",
     "fma": "tl.fma({0}, {1}, {2})",
     "fast_exp2": "tiles.fast_exp2({0})",
+    "fast_mul": "{0} * {1}",
     "fast_div": "{0} / {1}",
     "block": "tl.program_id(0)",
     "barrier": "tl.debug_barrier()",
@@ -59,6 +60,8 @@ class TritonWriter(Writer):
 
     def __init__(self, program: TileProgram) -> None:
         super().__init__(program)
+        # Triton fuses all products into sums or none. Where it does, the others are spelled so that it can't.
+        self._fuses = any(let.op == "fast_mul" for let in lets(program.body))
         self._folds = Folds(self)
         self._memory = Memory(self, self._folds.ordered)
 
@@ -75,7 +78,9 @@ class TritonWriter(Writer):
         self.lines += ["", "", "@triton.jit"]
         with self.block(self.define(self.kernel_name, list(signature))):
             self.write_body()
-        options = {"num_warps": self.plan.warps, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+        options = {"num_warps": self.plan.warps, "enable_fp_fusion": self._fuses, "enable_reflect_ftz": False}
+        if self.plan.registers:
+            options["maxnreg"] = self.plan.registers
         if any(let.op == "check" for let in lets(self.program.body)):
             options |= {"debug": True, "sanitize_overflow": False}
         divisors = {name: divisor for name, divisor in divisors.items() if divisor > 1}
@@ -99,6 +104,8 @@ class TritonWriter(Writer):
                 return _cast(let.operands[0].dtype, let.results[0].dtype)
             case "bitcast":
                 return f"{{0}}.to(tl.{dtype_name(let.results[0].dtype)}, bitcast=True)"
+            case "mul" if self._fuses and dtype in (torch.float32, torch.float64):
+                return "libdevice.mul_rn({0}, {1})"
             case "not" if dtype == torch.uint8:  # the interpreter's `~` overflows
                 return "{0} ^ 255"
             case "arange":

@@ -20,6 +20,11 @@ def _is_ordered(let: Let) -> bool:
     )
 
 
+def _columns(let: Let) -> int:
+    """How many elements apart its operand's neighbouring indices along its dim are."""
+    return prod(dim.extent for dim in let.operands[0].dims if dim.place > let.attributes["dim"].place)
+
+
 def _operands(leaves: Sequence[str]) -> str:
     return as_tuple(leaves) if len(leaves) > 1 else leaves[0]
 
@@ -39,8 +44,7 @@ class Folds:
     def pairing(self, let: Let) -> str:
         """The arguments that say where a run's neighbours are, unless they are side by side in the last dim."""
         dim = let.attributes["dim"]
-        columns = prod(each.extent for each in let.operands[0].dims if each.place > dim.place)
-        return "" if dim.place == self._rank - 1 else f", {dim.place}, {dim.runs * columns}"
+        return "" if dim.place == self._rank - 1 else f", {dim.place}, {dim.runs * _columns(let)}"
 
     def unzip(self, let: Let) -> None:
         w = self._writer
@@ -49,9 +53,12 @@ class Folds:
 
     def exchange(self, let: Let) -> None:
         w, dim = self._writer, let.attributes["dim"]
-        arguments = f"{dim.place}, {let.attributes['distance']}"
-        values = as_tuple(w.texts(let.operands))
-        w.assign([w.declare(result) for result in let.results], f"tiles.exchange({values}, {arguments})")
+        values, distance = as_tuple(w.texts(let.operands)), let.attributes["distance"]
+        if dim.lanes <= distance < dim.threads:  # Triton's rounds come after its warps
+            call = f"tiles.exchange_warps({values}, {distance * _columns(let)})"
+        else:
+            call = f"tiles.exchange({values}, {dim.place}, {distance})"
+        w.assign([w.declare(result) for result in let.results], call)
 
     def uniform(self, let: Let) -> None:
         shape = shape_of(let.operands[0].dims, self._rank)

@@ -8,8 +8,8 @@ from tracekern.lower.program import READY, Let, Value, lets
 from tracekern.schedule.plan import Dim
 
 # For each load and store, Triton's search for a layout takes time quadratic in the kernel's size. Past this many
-# operations in combines that is most of a minute, and arithmetic hides the cost of accesses that it has not tuned.
-MOST_COMBINE_OPS_WITH_LAYOUTS = 1000
+# operations that is most of a minute, and arithmetic hides the cost of accesses that it has not tuned.
+MOST_OPS_WITH_LAYOUTS = 1200
 
 
 class Memory:
@@ -20,7 +20,7 @@ class Memory:
         attributes = [let.attributes for let in lets(writer.program.body)]
         self._widest_vector = max(each.get("vector", 1) for each in attributes)
         combine_ops = sum(len(each["combine"].body) for each in attributes if "combine" in each)
-        self._hides_all = combine_ops > MOST_COMBINE_OPS_WITH_LAYOUTS
+        self._hides_all = len(attributes) + combine_ops > MOST_OPS_WITH_LAYOUTS
 
     def template(self, let: Let) -> str:
         pointer = self._writer.text(let.attributes["pointer"].value)
@@ -35,7 +35,9 @@ class Memory:
             if let.op == "load" and self._is_one_for_each_row(data):
                 is_pure = let.attributes["pointer"].buffer not in self._writer.program.scratch
                 return f"tiles.opaque('ld', {arguments[0]}, {{1}}, {zero}, {is_pure})"
-            if self._hides_all:
+            if self._hides_all or (
+                self._plan.trees and let.attributes["pointer"].buffer in self._writer.program.scratch
+            ):
                 instruction, value = ("ld", zero) if let.op == "load" else ("st", "{2}")
                 return f"tiles.opaque({instruction!r}, {arguments[0]}, {{1}}, {value})"
         if (vector := let.attributes["vector"]) > 1 and self._has_long_runs(dim := let.attributes["along"]):
@@ -49,9 +51,9 @@ class Memory:
         return dim in self._ordered and dim.place == self._plan.rank - 1 and dim.run > self._widest_vector
 
     def _is_one_for_each_row(self, data: Value) -> bool:
-        """Loaded plainly, such a value would pull a scan that lanes do alone into a layout that shuffles."""
+        """Loaded plainly, such a value would pull what lanes fold alone into a layout that shuffles."""
         is_alone = self._plan.kind == "looped" and any(dim in self._ordered and dim.threads == 1 for dim in data.dims)
-        return is_alone and data.dims[-1].place != self._plan.rank - 1
+        return (is_alone or bool(self._plan.trees)) and data.dims[-1].place != self._plan.rank - 1
 
     def wait(self, let: Let) -> None:
         w = self._writer

@@ -1,6 +1,7 @@
 """Runs generated kernels on CPU tensors in Triton's interpreter, and stands in for what that gets wrong or lacks."""
 
 import inspect
+import operator
 import threading
 from collections.abc import Callable
 from functools import cache, partial
@@ -60,6 +61,7 @@ def _check(condition: Any, message: str) -> None:
 
 _LIBDEVICE = SimpleNamespace(
     **{name: partial(_with_torch, getattr(torch, name)) for name in MATH_UNARY + MATH_BINARY},
+    mul_rn=operator.mul,
     rint=partial(_with_torch, torch.round),
     sqrt_rn=partial(_with_torch, torch.sqrt),
 )

@@ -1,5 +1,8 @@
 """What generated Triton kernels call. It uses only builtins, so that it also runs in the interpreter."""
 
+# Triton grows a tuple with `+=`, which changes its type.
+# mypy: disable-error-code=assignment
+
 import triton
 import triton.language as tl
 
@@ -74,6 +77,24 @@ def exchange(leaves: tl.tuple, axis: tl.constexpr, distance: tl.constexpr) -> tl
     both = _xor_along(pairs, axis + 1, True)
     for n in tl.static_range(len(leaves)):
         others += (tl.reshape(pairs[n] ^ both[n], leaves[n].shape).to(leaves[n].dtype, bitcast=True),)
+    return others
+
+
+@triton.jit
+def _swap(x: tl.tensor, apart: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.gather(tl.reshape(x, [x.numel]), tl.arange(0, x.numel) ^ apart, 0), x.shape)
+
+
+@triton.jit
+def exchange_warps(leaves: tl.tuple, apart: tl.constexpr) -> tl.tuple:
+    """The values at `flat index ^ apart`, in other warps. A flat gather is one trip through shared memory."""
+    others = ()
+    for n in tl.static_range(0, len(leaves), 2):
+        if n + 1 < len(leaves) and leaves[n].dtype == leaves[n + 1].dtype:
+            others += tl.split(_swap(tl.join(leaves[n], leaves[n + 1]), 2 * apart))
+        else:
+            for m in tl.static_range(n, min(n + 2, len(leaves))):
+                others += (_swap(leaves[m], apart),)
     return others
 
 

@@ -1,0 +1,77 @@
+"""Replaces equations with several that suit the sizes at hand, and notes what fusion has to know about them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+
+from tracekern.facts import Facts
+from tracekern.fuse.axes import Blocking
+from tracekern.graph import Atom, Eqn, Graph, Shape, Size, Var
+from tracekern.torch_internals import FloorDiv
+
+
+def resized(shape: Shape, dim: int, *sizes: Size | int) -> Shape:
+    return (*shape[:dim], *map(sympy.sympify, sizes), *shape[dim + 1 :])
+
+
+def block_count(size: Size, block: int) -> Size:
+    return FloorDiv(size + block - 1, sympy.Integer(block), evaluate=size.is_Integer)
+
+
+class Rewriter:
+    def __init__(self, graph: Graph, facts: Facts) -> None:
+        self.graph, self.facts = graph, facts
+        self.cuts: dict[Var, str] = {}
+        self.blockings: list[Blocking] = []
+        self._eqns: list[Eqn] = []
+        self._location: str | None = None
+
+    def apply(self, rule: Callable[[Eqn], Sequence[Var] | None]) -> None:
+        """A rule adds equations and returns what stands for the old results, or returns None to keep the old."""
+        self._eqns = []
+        for eqn in self.graph.eqns:
+            self._location = eqn.location
+            if (results := rule(eqn)) is None:
+                self._eqns.append(eqn)
+            for old, new in zip(eqn.outputs, results or ()):
+                self._eqns.append(Eqn("reshape", (new,), (old,), {}, eqn.location))
+        self.graph = replace(self.graph, eqns=tuple(self._eqns))
+
+    def emit(self, primitive: str, inputs: Sequence[Atom], dtype: torch.dtype, shape: Shape, **params: Any) -> Var:
+        self._eqns.append(Eqn(primitive, tuple(inputs), (Var(dtype, shape),), params, self._location))
+        return self._eqns[-1].outputs[0]
+
+    def fold(self, primitive: str, leaves: Sequence[Var], dim: int, **params: Any) -> list[Var]:
+        shape = leaves[0].shape if primitive == "scan" else resized(leaves[0].shape, dim)
+        results = tuple(Var(leaf.dtype, shape) for leaf in leaves)
+        self._eqns.append(Eqn(primitive, tuple(leaves), results, {"dim": dim, **params}, self._location))
+        return list(results)
+
+    def cut(self, results: list[Var], reason: str) -> list[Var]:
+        self.cuts |= dict.fromkeys(results, reason + (f" ({self._location})" if self._location else ""))
+        return results
+
+    def reshape(self, x: Var, shape: Shape) -> Var:
+        return self.emit("reshape", [x], x.dtype, shape)
+
+    def slice(self, x: Var, dim: int, start: Size | int, size: Size | int, step: int = 1) -> Var:
+        params = {"dim": dim, "start": sympy.sympify(start), "step": sympy.Integer(step)}
+        return self.emit("slice", [x], x.dtype, resized(x.shape, dim, size), **params)
+
+    def overhang(self, x: Var, dim: int, start: int, size: Size) -> Var:
+        """A slice that may reach outside `x`, where it is undefined."""
+        params = {"dim": dim, "start": sympy.Integer(start), "step": sympy.S.One, "overhangs": True}
+        return self.emit("slice", [x], x.dtype, resized(x.shape, dim, size), **params)
+
+    def concat(self, first: Var, second: Var, dim: int) -> Var:
+        shape = resized(first.shape, dim, first.shape[dim] + second.shape[dim])
+        return self.emit("concat", [first, second], first.dtype, shape, dim=dim)
+
+    def blocks(self, x: Var, dim: int, count: Size, block: int, start: int = 0) -> Var:
+        """Splits `dim` in two."""
+        return self.reshape(self.overhang(x, dim, start, count * block), resized(x.shape, dim, count, block))
