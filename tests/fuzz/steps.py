@@ -58,7 +58,8 @@ def scaled(draft, x):
 
 
 def piecewise(draft, x):
-    text = draft.choose("{x}.abs()", "{x}.relu()", "{x}.clamp(-2, 3)", "{x} % 5", "{x} // 3", "{x} > 0", "~{x}")
+    quotient = "{x}.detach() // 3"  # which has no derivative
+    text = draft.choose("{x}.abs()", "{x}.relu()", "{x}.clamp(-2, 3)", "{x} % 5", quotient, "{x} > 0", "~{x}")
     return draft.expression(text.format(x=_exact(x)), x.bound + 5)
 
 
@@ -333,7 +334,7 @@ def named_reduction(draft, x):
 
 
 def in_tiles(draft, x):
-    if x.ndim != 2 or min(map(min, x.sizes)) == 0:
+    if x.ndim != 2 or min(map(min, x.sizes)) == 0 or draft.has_gradients:  # kernels have none for tiles
         raise Rejected
     x, dim = draft.summable(x, 64), draft.choose(0, 1)
     block = draft.choose((4, 10), (16, 32), (7, 64))
