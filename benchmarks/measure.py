@@ -57,17 +57,32 @@ class _TuningLog(logging.Handler):
         self.lines.append("  " * (record.levelno == logging.DEBUG) + record.getMessage().partition("\n")[0][:300])
 
 
-@cache
-def _tune(job: "Job", contestant: str) -> str:
+def _tuning_log(call: timing.Call) -> str:
     log, handler = logging.getLogger("tracekern.tuning"), _TuningLog()
     log.setLevel(logging.DEBUG)
     log.addHandler(handler)
     try:
         with redirect_stderr(io.StringIO()):  # many workers' bars would be one blur
-            job.call_once(contestant)
+            call()
     finally:
         log.removeHandler(handler)
     return "\n".join(handler.lines)
+
+
+@cache
+def _first_call(job: "Job", contestant: str) -> str | None:
+    """Makes it, and returns the plans of its kernels."""
+    workload = job.recipe.workload()
+    inputs = workload.make_inputs(job.device, job.scale)
+    run = job.bind(contestant, inputs).run
+    if contestant.endswith(TUNED):
+        return _tuning_log(run)
+    run()
+    if contestant in (*PEERS, "eager", "ref"):
+        return None
+    fast, inputs = tk.jit(workload.fn, backend=contestant), inputs[:-1] if workload.gradients else inputs
+    lowered = [fast.lower(*inputs), *([fast.lower_backward(*inputs)] if workload.gradients else [])]
+    return "\n".join(getattr(step, "label", None) or repr(step) for each in lowered for step in each.steps)
 
 
 @dataclass(frozen=True)
@@ -108,16 +123,9 @@ class Job:
         start = time.perf_counter()
         for contestant in self.contestants:
             with suppress(Exception):
-                if contestant.endswith(TUNED):
-                    _tune(self, contestant)
-                elif contestant != "torch":
-                    self.call_once(contestant)
-        with suppress(RuntimeError):
-            torch.cuda.empty_cache()
+                if contestant != "torch":
+                    _first_call(self, contestant)
         return time.perf_counter() - start
-
-    def call_once(self, contestant: str) -> None:
-        self._bind(contestant, self.recipe.workload().make_inputs(self.device, self.scale)).run()
 
     def measure(self) -> dict[str, Measurement]:
         workload, measurements = self.recipe.workload(), {}
@@ -133,7 +141,7 @@ class Job:
                 measurements[contestant] = failed(exception)
         return measurements
 
-    def _bind(self, contestant: str, inputs: Inputs) -> Bound:
+    def bind(self, contestant: str, inputs: Inputs) -> Bound:
         fn, workload = function(self.recipe, contestant, self.device), self.recipe.workload()
         if contestant == "jax":
             return _bind_jax(fn, inputs)
@@ -142,8 +150,8 @@ class Job:
         return Bound(call, timer, partial(timing.peak_bytes, call, self.device))
 
     def _measure(self, contestant: str, inputs: Inputs, error_of: Callable[..., float | None]) -> Measurement:
-        workload, bound = self.recipe.workload(), self._bind(contestant, inputs)
-        plans = _tune(self, contestant) if contestant.endswith(TUNED) else None
+        workload, bound = self.recipe.workload(), self.bind(contestant, inputs)
+        plans = None if contestant in PEERS else _first_call(self, contestant)
         result = bound.run()
         error, repeats, failure = error_of(result), exact.same_bits(result, bound.run()), None
         if error and error > 1:

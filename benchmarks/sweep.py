@@ -60,7 +60,7 @@ def _cases(results: Results, rows: Sequence[Row]) -> str:
     return table(["case", *results.backends, "torch"], map(line, rows))
 
 
-def worst(results: Results, count: int) -> str:
+def _worst_rows(results: Results, count: int) -> list[Row]:
     """The large cases with the lowest share of the copy rate on any backend. Failures come first."""
 
     def lowest(row: Row) -> float:
@@ -68,7 +68,11 @@ def worst(results: Results, count: int) -> str:
 
     large = _large(results)
     rows = [row for row in results.rows if row in large or not all(map(row.time, results.backends))]
-    return _cases(results, sorted(rows, key=lowest)[:count])
+    return sorted(rows, key=lowest)[:count]
+
+
+def worst(results: Results, count: int) -> str:
+    return _cases(results, _worst_rows(results, count))
 
 
 def behind_torch(results: Results) -> str:
@@ -92,7 +96,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         Job(case, (*options.backends, *["torch"] * case.suits_torch), options.device, hides_host=True) for case in cases
     ]
     results = session.run(jobs, options)
-    print(f"{summary(results)}\n\nMicroseconds, and the share of the copy rate.\n\n{worst(results, options.worst)}")
+    print(f"{summary(results)}\n\nMicroseconds, and the share of the copy rate.\n\n{worst(results, options.worst)}\n")
+    for row in _worst_rows(results, options.worst):
+        plans = dict.fromkeys(each.plans for each in row.measurements.values() if each.plans)
+        print(row.name.partition(" ")[0], "; or ".join(plans).replace("\n", " + "))
     print(f"\n{behind_torch(results)}\n\nTo run case #N again: {parser.prog} --seed {options.seed} --only N")
     return int(results.has_failures)
 

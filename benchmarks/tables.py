@@ -96,7 +96,7 @@ def winners(results: Results) -> str:
         for row in results.rows
         for contestant, measurement in sorted(row.measurements.items())
         for line in (measurement.plans or "").splitlines()
-        if not line.startswith(" ")
+        if contestant.endswith(TUNED) and not line.startswith(" ")
     )
 
 

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ _SETTLING_SECONDS = 0.3
 def wait_for_torch(_: object = None) -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+
+
+def release_memory() -> None:
+    with suppress(RuntimeError):  # a kernel has faulted
+        torch.cuda.empty_cache()
 
 
 def settle() -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import signal
 import time
 from dataclasses import dataclass, replace
 
@@ -81,18 +82,24 @@ class Fatal(Job):
         os._exit(1)
 
 
-def test_a_worker_that_dies_costs_only_its_job():
-    jobs = [kind(Named("small_call"), ("torch",), "cpu", 1e-5) for kind in (Fatal, Job)]
+@dataclass(frozen=True)
+class Endless(Job):
+    def compile(self):
+        signal.raise_signal(signal.SIGALRM)  # as when its patience ends
+
+
+def test_a_job_that_kills_or_stalls_its_worker_costs_only_itself():
+    jobs = [kind(Named("small_call"), ("torch",), "cpu", 1e-5) for kind in (Fatal, Endless, Job)]
     with Crew(1, patience=200) as crew:
-        crew.compile(jobs, math.inf)
-        first, second = (measured["torch"] for _, measured in crew.measure(math.inf))
-    assert first.failure.startswith("EOFError") and second.failure is None and second.microseconds
+        crew.compile(jobs)
+        measured = {job: each["torch"] for job, each in crew.measure()}
+    assert [str(measured[job].failure).partition(":")[0] for job in jobs] == ["EOFError", "TimeoutError", "None"]
 
 
 def test_jobs_past_the_deadline_are_left_out():
-    with Crew(0, patience=1) as crew:
-        crew.compile([Job(Named("small_call"), ("torch",), "cpu")], math.inf)
-        assert not list(crew.measure(time.monotonic()))
+    with Crew(0, patience=1, deadline=time.monotonic()) as crew:
+        crew.compile([Job(Named("small_call"), ("torch",), "cpu")])
+        assert not list(crew.measure())
 
 
 def test_the_report_fills_its_markers_and_leaves_the_prose(tmp_path, monkeypatch):
