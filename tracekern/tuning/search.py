@@ -27,6 +27,7 @@ _MOVES: tuple[dict[str, float], ...] = (
     {"radix": 2},
     {"lead": 2},
 )
+_REGISTERS = (128, 96, 168, 64, 255)  # caps at which one more block fits, and then none
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ def _other_prefetch(launch: Launch) -> dict[str, Any]:
     return {"prefetch": not launch.plan.prefetch} if launch.plan.kind == "looped" else {}
 
 
+def _capped(registers: int, launch: Launch) -> dict[str, Any]:
+    return {} if registers == (launch.plan.registers or _REGISTERS[-1]) else {"registers": registers}
+
+
 def _scaled(move: dict[str, float], power: int, launch: Launch) -> dict[str, Any]:
     settings = settings_of(launch)
     if not settings.keys() >= move.keys():
@@ -60,6 +65,7 @@ def _scaled(move: dict[str, float], power: int, launch: Launch) -> dict[str, Any
 
 _STEPS: list[Callable[[Launch], dict[str, Any]]] = [_other_prefetch]
 _STEPS += [partial(_scaled, move, power) for move in _MOVES for power in (1, -1)]
+_STEPS += [partial(_capped, registers) for registers in _REGISTERS]
 
 
 class Search:
