@@ -17,7 +17,7 @@ from tracekern import backends
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 GPU_BACKENDS = ("triton", "cute")
 TESTS = Path(__file__).parent
-LARGE_TESTS_AT_ONCE = 4
+LARGE_TESTS_AT_ONCE = 6
 HUNG_SECONDS = 100 if DEVICE.type == "cuda" else 900
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -93,7 +93,7 @@ def watchdog():
 
 @pytest.fixture
 def room(tmp_path_factory):
-    """Room for 10 GB on a GPU that the workers share."""
+    """Room for 8 GB on a GPU that the workers share."""
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
     with FileLock(tmp_path_factory.getbasetemp().parent / f"room{worker % LARGE_TESTS_AT_ONCE}.lock"):
         yield

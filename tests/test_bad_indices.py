@@ -3,9 +3,12 @@
 test_sanitizer.py checks that the same calls touch nothing outside their tensors.
 """
 
+from contextlib import ExitStack
+
 import pytest
 import torch
-from conftest import DEVICE, in_new_process
+from conftest import DEVICE
+from forks import new_worker
 
 import tracekern as tk
 
@@ -61,15 +64,17 @@ def test_raises(name, backend):
         call(name, backend)
 
 
-def call_well_and_then_badly(name, backend):
+def outcome(name, backend):
     call(name, backend, is_bad=False)
-    print("good indices pass")
-    call(name, backend)
+    try:
+        call(name, backend)
+    except RuntimeError as error:
+        return str(error)
+    return "it was ignored"
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_trips_a_device_assertion(name, gpu_backend):
-    done = in_new_process(call_well_and_then_badly, name, gpu_backend)  # the assertion ruins its CUDA context
-    assert "good indices pass" in done.stdout, done.stderr
-    assert done.returncode != 0
-    assert "device-side assert" in done.stderr
+def test_trips_a_device_assertion(gpu_backend, watchdog):
+    """An assertion ruins its CUDA context, so each has a process of its own."""
+    with ExitStack() as stack:
+        calls = {name: stack.enter_context(new_worker()).submit(outcome, name, gpu_backend) for name in FAULTS}
+    assert not {name: each.result() for name, each in calls.items() if "device-side assert" not in each.result()}

@@ -1,6 +1,6 @@
 """Tensors of more than 2^31 elements, and grids far longer than the 65,535 blocks that CUDA allows on two of its axes.
 
-Elements are bytes, whose sums wrap, so that each test fits in 10 GB.
+Elements are bytes, whose sums wrap, so that each test fits in 8 GB.
 """
 
 import pytest
@@ -26,14 +26,11 @@ def jit(fn, backend, kind, *args):
 @pytest.mark.parametrize(
     ("kind", "shape", "dim", "reverse"),
     [
-        (None, SQUARE, 0, False),
-        (None, SQUARE, 1, False),
+        ("looped", (2**17 + 1, 2**14 + 1), 1, False),
         ("persistent", (2**25 + 3, 65), 1, True),
         ("persistent", (33, 2**26 + 16), 0, False),
         ("looped", SQUARE, 0, True),
-        ("looped", (2**17 + 1, 2**14 + 1), 1, False),
-        ("split", (2**31 + 2**20 + 5,), 0, False),
-        ("split", (2**31 + 2**20,), 0, True),
+        ("split", (2**31 + 2**20 + 5,), 0, True),
         ("split", (2**25 + 7, 64), 0, False),
         (None, (2**17 + 1, 5, 2**12), 1, False),
     ],

@@ -108,9 +108,9 @@ def assert_leaves_nothing(call, times):
 
 @pytest.fixture(params=["eager", *GPU_BACKENDS])
 def compiled_backend(request):
-    """Each backend that keeps what it has compiled, and is fast enough here for many calls."""
-    if request.param != "eager" and not ON_GPU:
-        pytest.skip("needs a CUDA device")
+    """Each backend that keeps what it has compiled, where it is fast enough for many calls."""
+    if (request.param in GPU_BACKENDS) != ON_GPU:
+        pytest.skip("kernels are tested with a CUDA device, and eager without one")
     return require(request.param, DEVICE)
 
 

@@ -1,13 +1,15 @@
 """Every schedule under NVIDIA's compute-sanitizer: no access outside a tensor, and no race in shared memory."""
 
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import test_bad_indices
 import torch
-from cases import Draw
+from cases import Draw, ema
 from conftest import DEVICE, in_new_process
+from fuzz.harness import Check, Input
 from test_conformance import CASES
 
 import tracekern as tk
@@ -42,26 +44,15 @@ RUNS = {
 
 
 def run_cases(group, backend):
-    """The reference runs on the CPU, so that the sanitizer has little else to watch."""
+    """Ends with gradients. The reference runs on the CPU, so that the sanitizer has little else to watch."""
     for name, shape, dim, schedule in RUNS[group]:
         case = CASES[name]
         result = tk.jit(case.fn, backend=backend, schedule=schedule)(*case.draw(Draw(shape, dim, DEVICE)))
         reference = Reference(case.fn, case.draw(Draw(shape, dim, "cpu")), sequential=False)
         reference.compare(result, name)
-    print("all ran")
-
-
-def run_gradients(backend):
-    case = CASES["selective_scan"]
-
-    def gradients(fn, device):
-        inputs = [x.requires_grad_() for x in case.draw(Draw((2, 300), -1, device))]
-        return [x.cpu() for x in torch.autograd.grad(fn(*inputs).sum(), inputs)]
-
-    wanted = gradients(tk.jit(case.fn, backend="ref"), "cpu")
-    for kind in RUNS:
-        fn = tk.jit(case.fn, backend=backend, schedule=tk.Schedule(kind, tile=128, warps=4))
-        torch.testing.assert_close(gradients(fn, DEVICE), wanted, rtol=1e-4, atol=1e-4)
+    inputs = [Input((3, 1), torch.float32, -1, 1, "signs"), Input((3, 300), torch.float32, -4, 4)]
+    inputs = [replace(x, requires_grad=True) for x in inputs]
+    Check(lambda a, b: [ema(a, b, 1)], [inputs], tk.Schedule(group, tile=128, warps=4))(backend)
     print("all ran")
 
 
@@ -84,6 +75,7 @@ def assert_clean(tool, function, *args):
         pytest.skip("needs compute-sanitizer")
     # CuTe looks up symbols that may be missing, which counts as an API error.
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+    command += ["--target-processes", "application-only"]  # and not the assembler
     # A cached block would hide an overrun into its neighbour.
     done = in_new_process(function, *args, under=command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     output = done.stdout[:4000] + done.stderr[-4000:]
@@ -97,11 +89,6 @@ def assert_clean(tool, function, *args):
 @pytest.mark.parametrize("group", RUNS)
 def test_schedules(group, tool, gpu_backend):
     assert_clean(tool, run_cases, group, gpu_backend)
-
-
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_gradients(tool, gpu_backend):
-    assert_clean(tool, run_gradients, gpu_backend)
 
 
 def test_bad_indices_stay_inside_their_tensors(gpu_backend):

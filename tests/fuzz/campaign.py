@@ -7,16 +7,17 @@ A seed and a program's number decide its text, so any one can be run again with 
 
 import argparse
 import faulthandler
-import multiprocessing
 import os
 import random
 import sys
 import time
 import traceback
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import lru_cache
+
+from forks import new_worker
 
 MOST_SHOWN = 3  # of the failures that end in the same words
 
@@ -35,7 +36,7 @@ def parse():
     return parser.parse_args()
 
 
-# In the workers, which alone spend the time to import torch.
+# In the workers. The parent never imports PyTorch, which would hold them all up.
 
 
 def write(number, options):
@@ -84,9 +85,6 @@ class Campaign:
         self.outcomes = []  # a backend, a failure or None, seconds, and whether gradients were compared
 
     def work(self, _):
-        def new_worker():
-            return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
         worker = new_worker()
         while time.monotonic() < self.deadline and (number := next(self.numbers, None)) is not None:
             text, failures = worker.submit(write, number, self.options).result(), {}

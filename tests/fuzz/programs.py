@@ -72,9 +72,11 @@ def _schedule(draft, folds):
     is_small = prod(others) * longest <= LARGEST_TILE
     kind = draft.choose("looped", "split", "looped", "split", "persistent" if is_small else None)
     tile = longest if kind == "persistent" else min(1024, max(1, longest >> draft.choose(2, 1, 1, 2, 3, 4)))
-    width = sometimes(*(width for width in (1, 2, 4, 8, 32) if width * 16 >= prod(others) or width == 32))
-    # A second fold, or a gradient's sum, may hold the other dims whole.
-    across = prod(others) if folds > 1 or draft.has_gradients else min(prod(others), width or 32)
+    if folds > 1 or draft.has_gradients:  # a second fold, or a gradient's sum, may hold the other dims whole
+        width, across = sometimes(1, 2, 4) if prod(others) <= 32 else None, prod(others)
+    else:
+        width = sometimes(*(width for width in (1, 2, 4, 8, 32) if width * 16 >= prod(others) or width == 32))
+        across = min(prod(others), width or 32)
     tile = max(1, min(tile, LARGEST_TILE // across))
     if any("segment_reduce" in line for line in draft.lines.values()):
         tile = max(tile, 32)  # their rows are padded to thousands
