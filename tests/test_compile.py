@@ -66,6 +66,24 @@ def test_a_module_trains(name):
         assert_same_training(fast, layer, rand(length, 4), parameters=list(layer.parameters()))
 
 
+def test_cuda_graphs_of_inductor(gpu_backend):
+    layer = Layer(gpu_backend).to(DEVICE)
+    fast = compiled(layer, backend="inductor", mode="reduce-overhead")
+    for _ in range(4):  # it warms up, records, and then replays
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_same_training(fast, layer, rand(5, 4))
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_floats_that_change(dynamic):
+    def fn(x, decay):
+        return fast_ema(decay, x, 0) + tk.associative_scan(lambda left, right: left + right + decay, x, 0)
+
+    fast, x = compiled(fn, dynamic=dynamic), rand(5).detach()
+    for decay in (0.5, 0.25, 0.75):
+        assert_close(fast(x, decay), fn(x, decay))
+
+
 def test_inductor():
     def fn(a, x):
         return fast_ema(a.T, x[:, 1:].T, 0)
@@ -135,6 +153,7 @@ CALLS = {
     "builtin_combine": lambda a, x: tk.associative_scan(torch.maximum, x, 0) + tk.cumprod(a, 1, exclusive=True),
     "dataclass": lambda a, x: with_options(x, options=Options(a, 0))["state"],
     "partial": lambda a, x: applied(partial(ema, a, dim=1), x),
+    "large_matrices": lambda a, x: tk.associative_scan(torch.matmul, (a @ x.T).expand(3, 5, 5), 0, element_ndim=2),
     "constant": lambda a, x: with_constant(a + x),
     "segments": lambda a, x: tk.segment_reduce("mean", a * x, IDS, a.shape[1]),
     "checkpoint": lambda a, x: checkpoint(lambda a, x: fast_ema(a, x, 0).exp(), a, x, use_reentrant=False),

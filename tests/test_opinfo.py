@@ -140,6 +140,17 @@ class Sample:
                 good |= self.close(ours, tree_leaves(self.function(*wide))[position].to(ours.dtype))
             assert good.all(), f"{self.description}: {ours[~good][:5]} should be {theirs[~good][:5]}"
 
+    def check_gradients(self, fn):
+        """For a sample in float64, and the compiled `function`."""
+        inputs = [x for x in tree_leaves(self.arguments) if torch.is_tensor(x) and x.requires_grad]
+
+        def gradients(fn):
+            results = [y for y in tree_leaves(fn(*self.arguments)) if y.requires_grad]
+            weights = [torch.arange(y.numel(), dtype=y.dtype, device=y.device).cos().view(y.shape) for y in results]
+            return results and torch.autograd.grad(results, inputs, weights, materialize_grads=True)
+
+        torch.testing.assert_close(gradients(fn), gradients(self.function), equal_nan=True)
+
     def close(self, ours, theirs):
         if not ours.is_floating_point():
             return ours == theirs
@@ -165,11 +176,11 @@ def edge_samples(entry, dtype, device):
     return [SampleInput(x[:, None].clone(), y, **entry.sample_kwargs(device, dtype, x)[0])]
 
 
-def samples(name, dtype, device, count, max_size=math.inf):
+def samples(name, dtype, device, count, max_size=math.inf, **options):
     """Up to `count` samples, the same on every run. The edge values and one with several elements come first."""
     entry, refused = ENTRIES[name], REFUSED.get(name, lambda sample: False)
     torch.manual_seed(0)
-    inputs = [sample for sample in entry.sample_inputs(device, dtype) if not refused(sample)]
+    inputs = [sample for sample in entry.sample_inputs(device, dtype, **options) if not refused(sample)]
     for sample in inputs if getattr(entry, "is_factory_function", False) else ():
         sample.kwargs.setdefault("device", device)
     found = [Sample(entry, sample) for sample in inputs]
@@ -177,7 +188,8 @@ def samples(name, dtype, device, count, max_size=math.inf):
     random.Random(f"{name}{dtype}").shuffle(found)
     first = next((sample for sample in found if sample.size > 1), None)
     found.sort(key=lambda sample: sample is not first)
-    return [*(Sample(entry, sample) for sample in edge_samples(entry, dtype, device)), *found][:count]
+    edges = [] if options else edge_samples(entry, dtype, device)
+    return [*(Sample(entry, sample) for sample in edges), *found][:count]
 
 
 @contextmanager
@@ -212,6 +224,32 @@ def check_translation(name):
     return used
 
 
+DIFFERENTIABLE = [
+    name
+    for name, entry in ENTRIES.items()
+    if getattr(entry, "supports_autograd", False) and torch.float64 in entry.supported_backward_dtypes("cpu")
+]
+# The entries whose gradients are ops of their own.
+WITH_BACKWARD_OPS = [
+    name
+    for name in DIFFERENTIABLE
+    if name.startswith("nn.functional.")
+    or name in ["narrow", "select", "sgn", "diagonal", "unfold", "sigmoid", "tanh", "logit", "softmax", "log_softmax"]
+]
+
+
+@cache
+def check_gradients(name):
+    with watching_lowerings() as used:
+        for sample in samples(name, torch.float64, "cpu", 4 if ALL_SAMPLES else 1, requires_grad=True):
+            masks = [x for x in tree_leaves(sample.arguments) if torch.is_tensor(x) and x.dtype == torch.bool]
+            if "sparse" not in sample.description and not (masks and name == "index_put"):
+                fn = Translated(sample.function)
+                with fn._registered():
+                    sample.check_gradients(fn)
+    return used
+
+
 def check_fused_rms_norm():
     """Only a CUDA trace keeps this op whole, so here it is traced before dispatch."""
 
@@ -230,8 +268,13 @@ def test_translation(name):
     check_translation(name)
 
 
+@pytest.mark.parametrize("name", DIFFERENTIABLE if ALL_SAMPLES or ON_GPU else WITH_BACKWARD_OPS)
+def test_gradients(name):
+    check_gradients(name)
+
+
 def test_every_lowering_is_exercised():
-    used = check_fused_rms_norm().union(*map(check_translation, ENTRIES))
+    used = check_fused_rms_norm().union(*map(check_translation, ENTRIES), *map(check_gradients, WITH_BACKWARD_OPS))
     assert sorted(map(str, {*RULES, *(op.overloadpacket for op in DECOMPOSITIONS)} - used)) == []
 
 

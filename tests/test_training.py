@@ -50,6 +50,14 @@ def test_a_tied_combine_gets_the_gradient_of_the_loop(backend):
         assert gradients(tk.jit(fn, backend=backend), x)[0].tolist() == [0.125, 0.125, 0.25, 0.5]
 
 
+@pytest.mark.parametrize("name", ["max", "min"])
+def test_tied_rows_of_a_segment_share_its_gradient(name, backend):
+    x, ids = leaf([1, 1, 0, 1, 0, 0, 2, 5, 5]), torch.tensor([0, 0, 0, 0, 0, 0, 2, 3, 3], device=DEVICE)
+    ours = gradients(tk.jit(lambda x: tk.segment_reduce(name, x, ids, 4), backend=backend), x)
+    base = torch.full((4,), -7.0, device=DEVICE)
+    assert_close(ours, gradients(lambda x: base.scatter_reduce(0, ids, x, f"a{name}", include_self=False), x))
+
+
 def max_plus(left, right):
     return (left[:, :, None] + right).amax(1)
 
@@ -58,6 +66,17 @@ def max_plus(left, right):
 def test_tied_matrices(size):
     x = torch.randint(2, (6, size, size), device=DEVICE).float().requires_grad_()
     agree(lambda x: scan(max_plus, x, 0, element_ndim=2), None, x)
+
+
+@pytest.mark.parametrize("combine", [max_plus, torch.matmul])
+def test_large_elements(combine, backend):
+    def fn(x, between):
+        def product(left, right):
+            return combine(combine(left, between), right)
+
+        return scan(product, x, 0, True, element_ndim=2).sum(0) + tk.reduce(product, x, 0, element_ndim=2)
+
+    agree(fn, backend, rand(3, 9, 9, dtype=torch.float64), rand(9, 9, dtype=torch.float64))
 
 
 @pytest.mark.parametrize("reverse", [False, True])
@@ -155,6 +174,19 @@ def test_a_changed_input_is_noticed():
     a.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         result.sum().backward()
+
+
+def put_under_mask(x, new):
+    x = x.cumsum(0)
+    x[torch.arange(4, device=x.device) % 2 == 0] = new
+    return x
+
+
+def test_a_gradient_that_depends_on_values(kernel_backend):
+    agree(put_under_mask, kernel_backend, rand(4), rand())
+    agree(put_under_mask, "eager", rand(4), rand(2))
+    with pytest.raises(tk.UnsupportedError, match="use backend='eager'"):
+        gradients(tk.jit(put_under_mask, backend=kernel_backend), rand(4), rand(2))
 
 
 def test_random_numbers_are_not_drawn_again():

@@ -40,13 +40,17 @@ def captured(a, x):
 
 
 def named(a, x):
-    x = x * (a > 0.3)
+    x = torch.nn.functional.rms_norm(x, x.shape[-1:]) * (a > 0.3)
     return x.cumprod(-1) + torch.prod(x, -1, keepdim=True) + x.cummax(-1).values * a.logcumsumexp(dim=-1)
 
 
 def matrices(a, x):
     vectors = torch.stack([x, a], -1)
     return scan(compose, (vectors[..., None] * vectors.flip(-1)[..., None, :], vectors), -1, element_ndim=(2, 1))[1]
+
+
+def large_matrices(a, x):
+    return scan(torch.matmul, a[..., None, None] * x[..., None, :, None] * x[..., None, None, :], -1, element_ndim=2)
 
 
 def segments(a, x):
@@ -69,7 +73,7 @@ TRANSFORMS = {
     "jacrev": lambda fn: lambda a, x: jacrev(fn)(a[0], x[0]),
     "hessian": lambda fn: lambda a, x: hessian(loss(fn))(a[0], x[0]),
 }
-FUNCTIONS = [rows, with_options, captured, named, matrices, segments]
+FUNCTIONS = [rows, with_options, captured, named, matrices, large_matrices, segments]
 
 
 def runs():
@@ -97,7 +101,7 @@ def test_inside_jit(fn, name, where):
     assert_close(tk.jit(TRANSFORMS[name](fn), backend=require(where, DEVICE))(A, X), expected(fn, name))
 
 
-@pytest.mark.parametrize("fn", [rows, with_options, captured, named, matrices, segments])
+@pytest.mark.parametrize("fn", FUNCTIONS)
 def test_second_derivatives(fn):
     assert torch.autograd.gradgradcheck(
         tk.jit(fn),

@@ -12,13 +12,14 @@ from tracekern import backends
 from tracekern.autodiff.calls import Recorded, bits, transformed
 from tracekern.autodiff.derived import Backward, Derived, obstacle
 from tracekern.context import LOCK
-from tracekern.errors import ArgumentError, BackendError, UnsupportedError
+from tracekern.errors import ArgumentError, BackendError, TraceError, UnsupportedError
 from tracekern.schedule.planning import Planning
+from tracekern.tensors import resolved
 from tracekern.torch_internals import is_faking
 from tracekern.trace import Trace
 from tracekern.trace.signature import Ambient, Reading, Signature, check_tensor, has_tangent, make_signature
 from tracekern.trace.symbols import describe
-from tracekern.trace.tracer import Call, make_trace, resolved
+from tracekern.trace.tracer import Call, make_trace
 
 MAX_SIGNATURES = 128  # of one function
 MAX_TRACES = 256  # of one signature
@@ -176,9 +177,22 @@ def _derived(trace: Trace, kind: type[Derived]) -> tuple[Cache, Derived]:
     return trace.derived.get(kind) or trace.derived.setdefault(kind, (Cache(), kind(trace)))
 
 
-def _compiled(trace: Trace, target: Target, kind: type[Derived]) -> Callable[..., Any]:
+def _compiled(trace: Trace, target: Target, in_pytorch: bool, kind: type[Derived]) -> Callable[..., Any]:
+    """A few ops have gradients that depend on values. Only where the trace runs `in_pytorch` can they be taken."""
     cache, fn = _derived(trace, kind)
-    return lambda *args: cache.call(fn, args, {}, target)
+
+    def call(*args: Any) -> Any:
+        if not (in_pytorch and fn.is_untraceable):
+            try:
+                return cache.call(fn, args, {}, target)
+            except TraceError as error:
+                if not in_pytorch:
+                    remedy = f"`{fn.__name__}` cannot be traced, so use backend='eager' outside torch.compile"
+                    raise UnsupportedError(f"{remedy}: {error.message}") from error
+                fn.is_untraceable = True
+        return fn.in_pytorch(*args)
+
+    return call
 
 
 def under_autograd(
@@ -200,7 +214,7 @@ def under_autograd(
     _check_gradients(trace, is_seen_by_autograd)
     if is_seen_by_autograd and (forward_mode or obstacle(trace)):
         return operator.call
-    compiled, needed = partial(_compiled, trace, target), bits([x.requires_grad for x in tensors])
+    compiled, needed = partial(_compiled, trace, target, is_seen_by_autograd), bits([x.requires_grad for x in tensors])
     return lambda bind: partial(transformed, compiled) if is_transformed else Recorded(trace, compiled, bind(), needed)
 
 

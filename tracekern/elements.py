@@ -28,6 +28,12 @@ def select(mask: torch.Tensor, if_true: torch.Tensor, if_false: torch.Tensor) ->
     return torch.where(mask[(..., *[None] * missing)] if missing > 0 else mask, if_true, if_false)
 
 
+def at_position(like: torch.Tensor, shape: Sequence[int], dim: int, last: bool) -> torch.Tensor:
+    """A mask, of `shape`'s rank, that holds at the lowest or the highest index along `dim`."""
+    mask = torch.arange(shape[dim], device=like.device) == (shape[dim] - 1 if last else 0)
+    return mask[(None,) * dim + (slice(None),) + (None,) * (len(shape) - dim - 1)]
+
+
 def mapped(function: Callable[..., Sequence[torch.Tensor]], rank: int, left: Any, right: Any) -> list[torch.Tensor]:
     """`function(left, right)` for each position in the first `rank` dims, which all leaves share."""
     batch = right[0].shape[:rank]

@@ -8,22 +8,18 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tracekern.context import value_dependence
-from tracekern.elements import OnStandIns, element_shape, mapped
-from tracekern.errors import ArgumentError, UnsupportedError
+from tracekern.elements import element_shape, mapped
+from tracekern.errors import ArgumentError
 from tracekern.graph.ops import HALVES
+from tracekern.probes import probe_elements, probe_scalars
 from tracekern.size_limits import check_leaf_count
-from tracekern.torch_internals import TorchDispatchMode, pytree, set_forward_grad_enabled
+from tracekern.tensors import fits, shown
+from tracekern.torch_internals import pytree
 
 Leaves: TypeAlias = Sequence[torch.Tensor]
 FlatCombine: TypeAlias = Callable[[Leaves, Leaves], list[torch.Tensor]]
 
 _NUMBERS = (bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat)
-_UNTAGGED_POINTWISE = frozenset(
-    """_to_copy alias clone copy detach fill zero empty_like full_like ones_like zeros_like new_full new_ones new_zeros
-    floor_divide hardswish leaky_relu log_sigmoid_forward masked_fill rsub special_ndtr ilshift irshift
-    _conj _neg_view complex polar view_as_real""".split()  # noqa: SIM905
-)
 
 
 @dataclass(frozen=True)
@@ -76,7 +72,7 @@ def prepare(combine: Any, xs: Any, dim: Any, init: Any = None, reset: Any = None
     slices = [(*slice_shape, *element) for element in elements]
     for x, target in zip(inits or (), slices):
         if isinstance(x, torch.Tensor) and not fits(x.shape, target):
-            raise ArgumentError(f"init has shape {_show(x.shape)}, but must broadcast to a slice, {_show(target)}")
+            raise ArgumentError(f"init has shape {shown(x.shape)}, but must broadcast to a slice, {shown(target)}")
     if reset is not None:
         _check_reset(reset, shape)
     device = _common_device([x for x in (*leaves, *(inits or ()), reset) if isinstance(x, torch.Tensor)])
@@ -84,7 +80,7 @@ def prepare(combine: Any, xs: Any, dim: Any, init: Any = None, reset: Any = None
     flat = _flatten_combine(combine, structure)
     dtypes = [_own_dtype(x, tensors) for x in leaves]
     dtypes = list(map(_promoted, dtypes, inits)) if inits else dtypes
-    probe = partial(_probe_elements, elements) if any(elements) else partial(_probe, slice_shape)
+    probe = partial(probe_elements, elements) if any(elements) else partial(probe_scalars, slice_shape)
     while dtypes != (wider := list(map(_promoted, dtypes, probe(flat, dtypes, device)))):
         dtypes = wider
 
@@ -117,14 +113,6 @@ def _element_shapes(leaves: Sequence[Any], structure: Any, element_ndim: Any) ->
     return list(map(element_shape, leaves, ndims))
 
 
-def _show(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(map(int, shape))
-
-
-def fits(shape: Sequence[int], target: Sequence[int]) -> bool:
-    return len(shape) <= len(target) and all(a == 1 or a == b for a, b in zip(reversed(shape), reversed(target)))
-
-
 def _check_leaves(leaves: Sequence[Any], what: str) -> None:
     for leaf in leaves:
         if not isinstance(leaf, (torch.Tensor, *_NUMBERS)):
@@ -136,8 +124,8 @@ def _check_reset(reset: Any, shape: Sequence[int]) -> None:
         raise ArgumentError(f"reset must be a bool tensor, not {getattr(reset, 'dtype', type(reset).__name__)}")
     if reset.ndim != len(shape) or not fits(reset.shape, shape):
         raise ArgumentError(
-            f"reset has shape {_show(reset.shape)}, but needs the scan's full rank and must broadcast to "
-            f"{_show(shape)}: add the missing dims, as in `reset[:, None]`"
+            f"reset has shape {shown(reset.shape)}, but needs the scan's full rank and must broadcast to "
+            f"{shown(shape)}: add the missing dims, as in `reset[:, None]`"
         )
 
 
@@ -152,13 +140,13 @@ def _shape_and_dim(shapes: Sequence[Sequence[int]], dim: Any) -> tuple[Sequence[
         raise ArgumentError(f"dim {dim} is out of range for xs of rank {rank}")
     if len(ranks) > 1 and dim >= 0:
         raise ArgumentError(
-            f"dim {dim} is ambiguous for leaves of shapes {list(map(_show, shapes))}: give them one rank, "
+            f"dim {dim} is ambiguous for leaves of shapes {list(map(shown, shapes))}: give them one rank, "
             "as in `ids[:, None]`, or use a negative dim to line up their last dims"
         )
     try:
         return torch.broadcast_shapes(*shapes), dim % rank
     except (RuntimeError, ValueError):
-        raise ArgumentError(f"leaves of shapes {list(map(_show, shapes))} do not broadcast") from None
+        raise ArgumentError(f"leaves of shapes {list(map(shown, shapes))} do not broadcast") from None
 
 
 def _common_device(tensors: Leaves) -> torch.device:
@@ -235,61 +223,3 @@ def _flatten_combine(combine: Any, structure: Any) -> Callable[[Leaves, Leaves],
         return flatten_like(structure, combine(*arguments), "the combine's result")
 
     return flat
-
-
-def _probe_elements(
-    elements: Sequence[Sequence[int]], flat: Any, dtypes: Sequence[torch.dtype], device: torch.device
-) -> list[Any]:
-    def ones() -> list[torch.Tensor]:
-        return [torch.ones(element, dtype=dtype, device=device) for element, dtype in zip(elements, dtypes)]
-
-    with OnStandIns():
-        results = flat(ones(), ones())
-    for x, element in zip(results, elements):
-        if isinstance(x, torch.Tensor) and not fits(x.shape, element):
-            raise ArgumentError(f"the combine returns shape {_show(x.shape)} for an element of shape {element}")
-    return results
-
-
-def _probe(slice_shape: Sequence[int], flat: Any, dtypes: Sequence[torch.dtype], device: torch.device) -> list[Any]:
-    """What the combine returns for one element. Its one dim makes it promote as a tensor, not as a number."""
-    with torch.inference_mode(False), set_forward_grad_enabled(False):  # each would change which ops are seen
-        left, right = ([torch.ones(1, dtype=dtype, device=device) for dtype in dtypes] for _ in range(2))
-        with _PointwiseOnly([*left, *right]):
-            results = flat(left, right)
-    for x in results:
-        if isinstance(x, torch.Tensor) and not fits(x.shape, slice_shape or (1,)):
-            raise ArgumentError(
-                f"the combine returns shape {_show(x.shape)} for one element: a tensor that it captures must "
-                f"broadcast to a slice, {_show(slice_shape)}"
-            )
-    return results
-
-
-class _PointwiseOnly(TorchDispatchMode):
-    """Backends run a combine on many elements at once, which is right only if it never looks across them."""
-
-    def __init__(self, elements: Leaves) -> None:
-        super().__init__()
-        self.elements = {id(x): x for x in elements}
-        self.pairs: set[int] = set()  # `.real` and `.imag` select from these
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if op.namespace == "prim" or not any(id(x) in self.elements for x in pytree.tree_leaves((args, kwargs))):
-            return op(*args, **kwargs)
-        if torch.Tag.data_dependent_output in op.tags:
-            raise value_dependence()
-        name = op.overloadpacket.__name__.strip("_")
-        untagged = name in _UNTAGGED_POINTWISE or f"_{name}" in _UNTAGGED_POINTWISE or op is torch.ops.aten.view.dtype
-        is_part = op is torch.ops.aten.select.int and id(args[0]) in self.pairs and args[1] in (-1, args[0].ndim - 1)
-        if not (untagged or is_part or torch.Tag.pointwise in op.tags):
-            raise UnsupportedError(
-                f"a combine works on single numbers with pointwise ops, but this uses `{name}`: "
-                "pass `element_ndim` for vectors and matrices, or do this before or after the scan"
-            )
-        result = op(*args, **kwargs)
-        if name == "view_as_real" or (name == "neg_view" and id(args[0]) in self.pairs):
-            self.pairs.add(id(result))
-        self.elements.update({id(x): x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)})
-        return result

@@ -11,6 +11,7 @@ from tracekern.jitted import jit
 from tracekern.operands import Leaves, Operands, prepare
 from tracekern.ref.segments import segment_ends
 from tracekern.scans import active_evaluator, check_flags
+from tracekern.tensors import may_be_differentiated
 from tracekern.torch_internals import pytree
 from tracekern.trace.scans import EVALUATOR
 from tracekern.translate.combines import extreme, position_dtype
@@ -64,6 +65,8 @@ def _segment_reduce(combine: Any, xs: Any, ids: torch.Tensor, segments: torch.Te
         operands = replace(operands, leaves=[x.index_select(0, order) for x in operands.leaves])
     if combine == "mean":
         operands = _counting(operands)
+    elif combine in ("max", "min") and may_be_differentiated(operands.leaves):
+        operands = _sharing_ties(operands)
     first = operands.leaves[0]
     starts = ids != torch.constant_pad_nd(ids, (1, 0), -1)[:-1]
     reset = starts[(slice(None),) + (None,) * (first.ndim - 1)].expand(first.shape)
@@ -100,9 +103,29 @@ def _counting(operands: Operands) -> Operands:
     def combine(left: Leaves, right: Leaves) -> list[torch.Tensor]:
         return [*operands.combine(left[:-1], right[:-1]), left[-1] + right[-1]]
 
+    return replace(operands, combine=combine, leaves=[*operands.leaves, _ones(operands)])
+
+
+def _sharing_ties(operands: Operands) -> Operands:
+    """With a count of the tied rows for each leaf, so that they get equal gradients, as from `amax`."""
+    count = len(operands.leaves)
+
+    def combine(left: Leaves, right: Leaves) -> list[torch.Tensor]:
+        values, ties = operands.combine(left[:count], right[:count]), []
+        for n, (x, y, best) in enumerate(zip(left, right, values)):
+            before, after = (torch.where(side[n] == best, side[count + n], 0) for side in (left, right))
+            ties.append(before + after)
+            if best.is_floating_point():
+                share = after.to(best.dtype) / ties[n].clamp(min=1)
+                values[n] = torch.where(x - y == 0, x - share * (x - y), best)  # which is `best` in either case
+        return [*values, *ties]
+
+    return replace(operands, combine=combine, leaves=[*operands.leaves, *[_ones(operands)] * count])
+
+
+def _ones(operands: Operands) -> torch.Tensor:
     first = operands.leaves[0]
-    ones = first.new_ones((), dtype=position_dtype(first.shape[0])).expand(first.shape)
-    return replace(operands, combine=combine, leaves=[*operands.leaves, ones])
+    return first.new_ones((), dtype=position_dtype(first.shape[0])).expand(first.shape)
 
 
 def _check_ids(ids: torch.Tensor, rows: torch.Tensor) -> None:

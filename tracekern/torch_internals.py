@@ -9,6 +9,7 @@ import torch
 from torch import _assert_async as assert_on_device
 from torch._C import _are_functorch_transforms_active as are_transforms_active
 from torch._C import _DisableAutocast as disable_autocast
+from torch._C import _get_deterministic_algorithms as is_deterministic
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _is_fwd_grad_enabled as is_forward_grad_enabled
 from torch._C import _len_torch_function_stack as count_function_modes
@@ -120,22 +121,15 @@ def nodes_by_line(code: Any) -> dict[int, int | None]:
     return {line + code._prologue_start: index for line, index in (code._lineno_map or {}).items()}
 
 
-_VMAP_KEYS = (
-    "FuncTorchDynamicLayerFrontMode",
-    "FuncTorchDynamicLayerBackMode",
-    "FuncTorchBatched",
-    "FuncTorchVmapMode",
-)
-
-
-def allow_vmap() -> AbstractContextManager[Any]:
-    """An op that a dispatch mode calls runs with `vmap` switched off."""
+def allow_transforms() -> AbstractContextManager[Any]:
+    """An op that a dispatch mode calls runs with `vmap` and autograd switched off. Autocast stays as it is."""
     keys = torch._C.DispatchKey
     if not torch._C._dispatch_tls_is_dispatch_key_excluded(keys.FuncTorchBatched):
         return nullcontext()
     excluded = torch._C._dispatch_tls_local_exclude_set()
-    for name in _VMAP_KEYS:
-        excluded = excluded.remove(getattr(keys, name))
+    for name, key in keys.__members__.items():
+        if name.startswith("FuncTorch") or name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
+            excluded = excluded.remove(key)
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 

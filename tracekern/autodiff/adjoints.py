@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from tracekern.autodiff.folds import sides
-from tracekern.autodiff.products import Sparse, added, is_continuous
+from tracekern.autodiff.products import Sparse, added
 from tracekern.autodiff.steps import Steps
+from tracekern.tensors import is_continuous
 from tracekern.torch_internals import TorchDispatchMode, pytree
 
 Part = tuple[int, int]  # a leaf, and 0 for its real part or 1 for its imaginary part
+
+MOST_SMOOTH_ENTRIES, MOST_JACOBIAN_SIDE = 24, 64  # of an element
 
 _SMOOTH = frozenset(
     """add sub rsub mul div neg reciprocal pow sqrt rsqrt exp expm1 log log1p logaddexp logsumexp sin cos tanh sigmoid
@@ -25,6 +28,15 @@ _SMOOTH = frozenset(
     select_scatter slice_scatter constant_pad_nd zeros_like ones_like full_like new_zeros new_ones new_full
     detach""".split()  # noqa: SIM905
 )
+
+
+def are_within_reach(steps: Steps) -> bool:
+    """Past these sizes, the scan of a smooth combine takes minutes to compile, and a Jacobian too much memory."""
+    if steps.how.rank is None:
+        return True
+    leaves = [x for x in steps.elements if is_continuous(x)]
+    entries = sum(math.prod(x.shape[steps.how.rank :]) * (1 + x.is_complex()) for x in leaves)
+    return entries <= MOST_SMOOTH_ENTRIES or (entries <= MOST_JACOBIAN_SIDE and not _is_smooth(steps))
 
 
 def adjoints(steps: Steps, cotangents: Sparse) -> Sparse:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tracekern.elements import OnStandIns
+from tracekern.tensors import tensors_in
 from tracekern.torch_internals import pytree
 
 
@@ -34,16 +35,12 @@ class _Tape(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        made = _tensors(result)
-        if (made or result is None) and any(id(x) in self.derived for x in _tensors((args, kwargs))):
+        made = tensors_in(result)
+        if (made or result is None) and any(id(x) in self.derived for x in tensors_in((args, kwargs))):
             arguments = pytree.tree_map_only(Tensor, self.slot, (args, kwargs or {}))
             self.calls.append((func, arguments, [*map(id, made)], self.grad_enabled and not torch.is_grad_enabled()))
             self.derived.update({id(x): x for x in made})
         return result
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)]
 
 
 def closed(
@@ -63,7 +60,7 @@ def closed(
         for func, arguments, made, no_grad in calls:
             args, kwargs = pytree.tree_map_only(_Slot, lambda slot: values[slot.key], arguments)
             with torch.set_grad_enabled(torch.is_grad_enabled() and not no_grad):
-                values.update(zip(made, _tensors(func(*args, **kwargs))))
+                values.update(zip(made, tensors_in(func(*args, **kwargs))))
         return [values[slot.key] for slot in outputs]
 
     return play, list(tape.captured.values())

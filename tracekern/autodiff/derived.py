@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from tracekern.autodiff.folds import fold
 from tracekern.autodiff.named import STAND_INS
 from tracekern.autodiff.products import dense, jvp, sparse, vjp
 from tracekern.autodiff.segments import segment_ends
-from tracekern.ref.eager import FOR_ANY_TENSOR
+from tracekern.ref.eager import FOR_ANY_TENSOR, program_for
 from tracekern.tiles.primitives import TILES
 from tracekern.torch_internals import disable_autocast, pytree
 from tracekern.trace import Trace
-from tracekern.trace.primitives import FOLD, FOLDS, SEGMENT_ENDS
+from tracekern.trace.primitives import FOLD, FOLD_VJP, FOLDS, SEGMENT_ENDS
 from tracekern.translate.interpreter import draws_random_numbers
 
 
@@ -24,7 +25,7 @@ def _fold(leaves: Sequence[Tensor], captured: Sequence[Tensor], numbers: Sequenc
     return fold(replace(how, combine=lambda *tensors: replay(how.combine, *tensors, *numbers)), leaves, captured)
 
 
-_REPLACEMENTS: dict[Any, Any] = FOR_ANY_TENSOR | STAND_INS | {FOLD: _fold, SEGMENT_ENDS: segment_ends}
+_REPLACEMENTS: dict[Any, Any] = FOR_ANY_TENSOR | STAND_INS | {FOLD: _fold, FOLD_VJP: _fold, SEGMENT_ENDS: segment_ends}
 
 
 def replay(module: fx.GraphModule, *inputs: Any) -> list[Tensor]:
@@ -53,10 +54,18 @@ class Derived:
 
     def __init__(self, trace: Trace) -> None:
         self.module, self.count, self.__name__ = trace.module, len(trace.outputs), trace.name + self.suffix
+        self.is_untraceable = False
 
     def __call__(self, tensors: Sequence[Tensor], floats: Sequence[float], *others: Any) -> Sequence[Tensor | None]:
+        return self._with(partial(replay, self.module), tensors, floats, *others)
+
+    def in_pytorch(self, *args: Any) -> Sequence[Tensor | None]:
+        """The same on real tensors, with autograd going through each scan's tree."""
+        return self._with(program_for(self.module), *args)
+
+    def _with(self, run: Any, tensors: Sequence[Tensor], floats: Sequence[float], *others: Any) -> Any:
         with disable_autocast():  # the trace already holds its casts
-            return tuple(self.compute(lambda *tensors: replay(self.module, *tensors, *floats), tensors, *others))
+            return tuple(self.compute(lambda *tensors: run(*tensors, *floats), tensors, *others))
 
     def compute(self, function: Any, tensors: Sequence[Tensor], *others: Any) -> Sequence[Tensor | None]:
         return function(*tensors)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracekern.autodiff.products import dense, is_continuous, jvp, primals, sparse
+from tracekern.autodiff.products import dense, jvp, primals, sparse
+from tracekern.tensors import is_continuous
 from tracekern.torch_internals import set_forward_grad_enabled
 from tracekern.trace.primitives import Fold, record_fold
 

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tracekern.autodiff.folds import fold
-from tracekern.autodiff.products import is_continuous
 from tracekern.autodiff.steps import restarting
 from tracekern.operands import accumulator
+from tracekern.tensors import is_continuous
 from tracekern.trace.primitives import Fold
 
 _aten = torch.ops.aten
@@ -75,6 +76,19 @@ def _extreme(op: Any, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tenso
     return values, indices if keepdim else indices.squeeze(dim)
 
 
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    return torch.where(torch.zeros_like(x, dtype=torch.bool).index_fill(dim, index, True), value.to(x.dtype), x)
+
+
+def _index_put(x: Tensor, indices: Any, new: Tensor, accumulate: bool = False) -> Tensor:
+    """For `x[mask] = number`, torch's rule takes the selected gradients out, whose count depends on the mask."""
+    masks = [index for index in indices if index is not None]
+    if new.ndim or len(masks) != 1 or masks[0].dtype != torch.bool:
+        return _aten.index_put(x, indices, new, accumulate)
+    covered = next(dim for dim, index in enumerate(indices) if index is not None) + masks[0].ndim
+    return torch.where(masks[0][(..., *[None] * (x.ndim - covered))], x + new if accumulate else new, x)
+
+
 def _rms_norm(x: Tensor, shape: Any, weight: Tensor | None, eps: Any) -> tuple[Tensor, Tensor]:
     """The trace holds garbage for the sizes in `shape`."""
     wide = x.to(accumulator(x.dtype))
@@ -90,6 +104,8 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     _aten.logcumsumexp.default: logcumsumexp,
     **{op: partial(running_extreme, op) for op in (_aten.cummax.default, _aten.cummin.default)},
     **{op: partial(_extreme, op) for op in (_aten.max.dim, _aten.min.dim)},
+    _aten.index_fill.int_Tensor: _index_fill,
+    _aten.index_put.default: _index_put,
     _aten._fused_rms_norm.default: _rms_norm,
 }
 
@@ -104,3 +120,4 @@ _BY_NAME: dict[str, Callable[..., Any]] = {
 }
 # A transform inside `jit` differentiates the user's own calls, before they are ops of a trace.
 UNDER_TRANSFORMS = {getattr(owner, name): stand_in for name, stand_in in _BY_NAME.items() for owner in (torch, Tensor)}
+UNDER_TRANSFORMS[F.rms_norm] = lambda x, shape, weight=None, eps=None: _rms_norm(x, shape, weight, eps)[0]

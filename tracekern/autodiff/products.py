@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tracekern.tensors import is_continuous
 from tracekern.torch_internals import are_transforms_active
 
 Function: TypeAlias = Callable[..., Sequence[Any]]
 Sparse: TypeAlias = dict[int, Tensor]  # by position, without the zeros
-
-
-def is_continuous(x: Tensor | torch.dtype) -> bool:
-    dtype = x.dtype if isinstance(x, Tensor) else x
-    return dtype.is_floating_point or dtype.is_complex
 
 
 def sparse(values: Sequence[Tensor | None]) -> Sparse:

@@ -12,8 +12,9 @@ from tracekern.trace.primitives import FOLD, FOLDS
 _aten = torch.ops.aten
 _LINEAR = {
     getattr(_aten, name)
-    for name in """add sub rsub neg sum mean cumsum alias clone detach _to_copy view _unsafe_view expand squeeze unsqueeze
-    permute transpose t select slice split split_with_sizes unbind cat stack flip roll constant_pad_nd""".split()  # noqa: SIM905
+    for name in """add sub rsub neg sum mean cumsum alias clone detach _to_copy view _unsafe_view expand squeeze
+    unsqueeze permute transpose t select slice split split_with_sizes unbind cat stack flip roll
+    constant_pad_nd""".split()  # noqa: SIM905
 }
 
 

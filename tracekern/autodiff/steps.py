@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tracekern.autodiff.folds import aligned, batch_shape, fold, sides
-from tracekern.autodiff.products import Sparse, is_continuous, vjp
+from tracekern.autodiff.products import Sparse, vjp
 from tracekern.elements import OnStandIns
+from tracekern.tensors import is_continuous
 from tracekern.trace.primitives import Fold
 from tracekern.trace.scans import segmented
 
@@ -19,12 +20,6 @@ def shifted(x: Tensor, dim: int, reverse: bool) -> Tensor:
     """Each position takes the value before it in the order of a scan, and the first takes zero."""
     padded = torch.constant_pad_nd(x, [*[0, 0] * (x.ndim - 1 - dim), int(not reverse), int(reverse)])
     return padded.narrow(dim, int(reverse), x.shape[dim])
-
-
-def at_position(like: Tensor, shape: Sequence[int], dim: int, last: bool) -> Tensor:
-    """A mask, of `shape`'s rank, that holds at the lowest or the highest index along `dim`."""
-    mask = torch.arange(shape[dim], device=like.device) == (shape[dim] - 1 if last else 0)
-    return mask[(None,) * dim + (slice(None),) + (None,) * (len(shape) - dim - 1)]
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from tracekern.backends import Backend
 from tracekern.dispatch import Cache, Target, Traced, under_autograd
 from tracekern.embed.op import CALL, has_strides, key_for
 from tracekern.errors import TraceError, UnsupportedError
+from tracekern.tensors import resolved
 from tracekern.torch_internals import FakeTensorMode, disable_current_modes, present_value, suspend_transforms
 from tracekern.trace.signature import reached
 from tracekern.trace.symbols import describe, free_values
-from tracekern.trace.tracer import resolved
 from tracekern.trace.walk import Walk
 
 

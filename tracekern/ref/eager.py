@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from tracekern.autodiff.folds import aligned
+from tracekern.autodiff.products import vjp
 from tracekern.backends import Runner
 from tracekern.context import explained
 from tracekern.elements import mapped
@@ -22,9 +23,9 @@ from tracekern.ref.segments import segment_ends
 from tracekern.schedule.planning import Planning
 from tracekern.tiles.eager import run_tiles
 from tracekern.tiles.primitives import TAKE, TILES
-from tracekern.torch_internals import nodes_by_line
+from tracekern.torch_internals import nodes_by_line, suspend_saved_tensor_hooks
 from tracekern.trace import Trace
-from tracekern.trace.primitives import FOLD, FOLDS, LIBRARY, SEGMENT_ENDS
+from tracekern.trace.primitives import FOLD, FOLD_VJP, FOLDS, LIBRARY, SEGMENT_ENDS
 
 _aten = torch.ops.aten
 _CUMULATIVE = {0: _aten.cumsum.default, 1: _aten.cumprod.default}  # by identity
@@ -35,7 +36,7 @@ def _fold(leaves: Leaves, captured: Leaves, numbers: Sequence[Any], key: int) ->
     dim, rank = fold.dim, leaves[0].ndim
     if fold.rank is None:
         captured = [aligned(fold, x, rank) for x in captured]
-    program = _program(fold.combine)
+    program = program_for(fold.combine)
 
     def single(left: Leaves, right: Leaves) -> list[torch.Tensor]:
         return [y.expand_as(x) for x, y in zip(right, program(*left, *right, *captured, *numbers))]
@@ -56,8 +57,23 @@ def _fold(leaves: Leaves, captured: Leaves, numbers: Sequence[Any], key: int) ->
     return [(x.clone() if alone else x).contiguous() for x in results]
 
 
+def _fold_vjp(leaves: Leaves, captured: Leaves, numbers: Sequence[Any], key: int) -> list[torch.Tensor]:
+    """Differentiates the tree itself."""
+
+    def pulled(pulls: Sequence[int], *leaves: torch.Tensor) -> list[torch.Tensor]:
+        if not pulls:
+            return _fold(leaves, captured, numbers, key)
+        half = len(leaves) // 2
+        cotangents = {n: x for n, x in enumerate(leaves[half:]) if pulls[-1] >> n & 1}
+        found = vjp(partial(pulled, pulls[:-1]), leaves[:half], range(half), cotangents)
+        return [found[n].contiguous() if n in found else x.new_zeros(x.shape) for n, x in enumerate(leaves)]
+
+    with suspend_saved_tensor_hooks():
+        return pulled(FOLDS[key].pulls, *leaves)
+
+
 def _tiles(*arguments: Any) -> list[torch.Tensor]:
-    return run_tiles(_program, *arguments)
+    return run_tiles(program_for, *arguments)
 
 
 def _slice_scatter(
@@ -77,6 +93,7 @@ def _fused_rms_norm(x: torch.Tensor, normalized_shape: Sequence[int], *others: A
 
 # A GPU backend also comes here, for a fold that cannot be unrolled into scalars.
 LIBRARY.impl("fold", _fold, "CompositeExplicitAutograd")
+LIBRARY.impl("fold_vjp", _fold_vjp, "CompositeExplicitAutograd")
 LIBRARY.impl("tiles", _tiles, "CompositeExplicitAutograd")
 LIBRARY.impl("segment_ends", segment_ends, "CompositeExplicitAutograd")
 
@@ -91,6 +108,7 @@ FOR_ANY_TENSOR: dict[Any, Callable[..., Any]] = {
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     **FOR_ANY_TENSOR,
     FOLD: _fold,
+    FOLD_VJP: _fold_vjp,
     TILES: _tiles,
     TAKE: torch.index_select,
     SEGMENT_ENDS: segment_ends,
@@ -137,7 +155,7 @@ def _named(function: Callable[..., Any]) -> Callable[..., Any]:
 _PROGRAMS: WeakKeyDictionary[fx.GraphModule, _Program] = WeakKeyDictionary()
 
 
-def _program(module: fx.GraphModule) -> _Program:
+def program_for(module: fx.GraphModule) -> _Program:
     if module not in _PROGRAMS:
         _PROGRAMS[module] = _Program(module)
     return _PROGRAMS[module]
@@ -153,7 +171,7 @@ class Eager:
     def bind(
         self, trace: Trace, sizes: Mapping[sympy.Symbol, int], tensors: Sequence[torch.Tensor], planning: Planning
     ) -> Runner:
-        program, kind = _program(trace.module), trace.device.type
+        program, kind = program_for(trace.module), trace.device.type
         # The trace already holds autocast's casts. Its state is the same on every call of this runner.
         autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tracekern.errors import ArgumentError, BadIndexError, TraceError
-from tracekern.operands import fits
+from tracekern.tensors import fits, shown
 from tracekern.tiles.primitives import TAKE, Targets
 from tracekern.tiles.tile import Int, Tile
 
@@ -118,10 +118,6 @@ def as_tensor(x: Any, device: torch.device, dtype: torch.dtype | None = None) ->
     if not isinstance(x, _NUMBERS):
         raise ArgumentError(f"expected a tensor or a number, not a {type(x).__name__}")
     return torch.full((), x, dtype=dtype, device=device)
-
-
-def shown(shape: Sequence[Int]) -> tuple[int, ...]:
-    return tuple(map(int, shape))
 
 
 def fitted(x: Tensor, shape: Sequence[Int], what: str) -> Tensor:

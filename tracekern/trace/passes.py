@@ -8,7 +8,7 @@ from torch import fx
 
 from tracekern.errors import ArgumentError, TraceError
 from tracekern.torch_internals import FakeTensorMode, OpOverload, get_proxy_mode, make_fx, pytree, schema
-from tracekern.trace.primitives import ELEMENT, FOLD, FOLDS, OPEN_FOLD, Fold
+from tracekern.trace.primitives import ELEMENT, FOLD, FOLD_VJP, FOLDS, OPEN_FOLD, Fold
 
 _aten = torch.ops.aten
 fx.node.has_side_effect(_aten._linalg_check_errors.default)  # torch 2.11 would drop it as dead code
@@ -139,7 +139,7 @@ def outline_combines(module: fx.GraphModule) -> None:
         fold = Fold(combine, *options)
         FOLDS[id(fold)] = fold
         module.meta["folds"].append(fold)
-        node.target, node.args = FOLD, (leaves, tensors, numbers, id(fold))
+        node.target, node.args = FOLD_VJP if fold.pulls else FOLD, (leaves, tensors, numbers, id(fold))
     module.graph.eliminate_dead_code()
     for node in module.graph.find_nodes(op="call_function", target=ELEMENT):
         raise TraceError("a value from inside a combine is used outside it: return it as a leaf", node.meta["location"])

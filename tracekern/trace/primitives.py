@@ -29,6 +29,9 @@ class Fold:
     reverse: bool
     exclusive: bool  # the first position is undefined
     segmented: bool = False  # the last leaf is true where the combine returns its right side
+    # With any of these, it is the vjp of the fold that has one fewer. The first half of its leaves are that fold's, and
+    # the rest are its cotangents, of which the bits of the last entry say which count. Its results are padded to match.
+    pulls: Sequence[int] = ()
 
 
 # An op's arguments cannot be Python objects, so `fold` takes a key. The module that calls it owns the Fold.
@@ -38,23 +41,25 @@ LIBRARY = torch.library.Library("tracekern", "FRAGMENT")
 LIBRARY.define("element(Tensor leaf, int? rank) -> Tensor")
 LIBRARY.define(
     "open_fold(Tensor[] leaves, Tensor[] elements, Tensor[] combined, str name, int? identity, int? rank, int dim, "
-    "bool reduces, bool reverse, bool exclusive, bool segmented) -> Tensor[]"
+    "bool reduces, bool reverse, bool exclusive, bool segmented, int[] pulls) -> Tensor[]"
 )
 LIBRARY.define("fold(Tensor[] leaves, Tensor[] captured, Scalar[] numbers, int key) -> Tensor[]")
+LIBRARY.define("fold_vjp(Tensor[] leaves, Tensor[] captured, Scalar[] numbers, int key) -> Tensor[]")
 LIBRARY.define("segment_ends(Tensor[] states, Tensor ids, Tensor[] fills, bool mean) -> Tensor[]")
 ELEMENT = torch.ops.tracekern.element.default
 OPEN_FOLD = torch.ops.tracekern.open_fold.default
 FOLD = torch.ops.tracekern.fold.default
+FOLD_VJP = torch.ops.tracekern.fold_vjp.default  # of a fold with `pulls`, which always runs in PyTorch
 SEGMENT_ENDS = torch.ops.tracekern.segment_ends.default  # of a scan that restarts with each id: see `ref.segments`
 
 
 def record_fold(how: Fold, leaves: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Adds a fold to the trace. Its combine is a function of the left leaves and the right ones."""
-    elements = [ELEMENT(x, how.rank) for x in (*leaves, *leaves)]
+    elements = [ELEMENT(x, how.rank) for x in [*leaves[: len(leaves) >> len(how.pulls)]] * 2]
     with nullcontext() if how.rank is None else OnStandIns():
         combined = how.combine(*[x.clone() for x in elements])  # it may work in place
     options = how.name, how.identity, how.rank, how.dim, how.reduces, how.reverse, how.exclusive, how.segmented
-    return OPEN_FOLD(list(leaves), elements, list(combined), *options)
+    return OPEN_FOLD(list(leaves), elements, list(combined), *options, list(how.pulls))
 
 
 @torch.library.register_fake(ELEMENT, lib=LIBRARY)
@@ -64,7 +69,7 @@ def _element(leaf: torch.Tensor, rank: int | None) -> torch.Tensor:
 
 @torch.library.register_fake(OPEN_FOLD, lib=LIBRARY)
 def _open_fold(leaves: Sequence[torch.Tensor], *others: Any) -> list[torch.Tensor]:
-    *_, dim, reduces, _, _, _ = others
+    *_, dim, reduces, _, _, _, _ = others
     return [x.new_empty([size for d, size in enumerate(x.shape) if not (reduces and d == dim)]) for x in leaves]
 
 

@@ -8,8 +8,9 @@ import torch
 from tracekern.autodiff.closures import closed
 from tracekern.autodiff.folds import fold
 from tracekern.context import Evaluator
-from tracekern.elements import select
+from tracekern.elements import at_position, select
 from tracekern.operands import FlatCombine, Leaves, Operands
+from tracekern.tensors import may_be_differentiated
 from tracekern.torch_internals import are_transforms_active
 from tracekern.trace.primitives import Fold, record_fold
 
@@ -34,7 +35,7 @@ def _pairwise(operands: Operands, combine: FlatCombine, left: Leaves, right: Lea
 
 def _combine_unless(skip: torch.Tensor, combine: FlatCombine, left: Leaves, right: Leaves) -> list[torch.Tensor]:
     """`right` where `skip` is true, and elsewhere `combine(left, right)`."""
-    if torch.is_grad_enabled() and (are_transforms_active() or any(x.requires_grad for x in (*left, *right))):
+    if may_be_differentiated([*left, *right]):
         # A skipped combine still gets a zero gradient, which a NaN among its operands would turn into a NaN.
         sides = [[torch.where(skip, r.detach(), x) for x, r in zip(side, right)] for side in (left, right)]
     else:
@@ -50,9 +51,7 @@ def segmented(combine: FlatCombine, left: Leaves, right: Leaves) -> list[torch.T
 def _scan(operands: Operands, reverse: bool, exclusive: bool) -> Leaves:
     leaves, dim, init, reset = operands.leaves, operands.dim, operands.init, operands.reset
     if init is not None:
-        length = leaves[0].shape[dim]
-        first = torch.arange(length, device=leaves[0].device) == (length - 1 if reverse else 0)
-        first = first[(None,) * dim + (slice(None),) + (None,) * (len(operands.shape) - dim - 1)]
+        first = at_position(leaves[0], operands.shape, dim, last=reverse)
     if init is not None and operands.rank is not None:
         left, right = list(init), [x.select(dim, -1 if reverse else 0) for x in leaves]
         if reset is None:

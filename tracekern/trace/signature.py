@@ -14,6 +14,7 @@ from tracekern.torch_internals import (
     are_transforms_active,
     count_function_modes,
     is_any_autocast_enabled,
+    is_deterministic,
     is_forward_mode,
 )
 from tracekern.trace.uses import Uses
@@ -77,7 +78,7 @@ _NAMESPACE = {
     "ambient": ambient,
     "is_grad_enabled": torch.is_grad_enabled,
     "get_default_dtype": torch.get_default_dtype,
-    "deterministic": torch.are_deterministic_algorithms_enabled,
+    "deterministic": is_deterministic,
     "unusual_address": _unusual_address,
     "aliases": _aliases,
 }

@@ -13,10 +13,10 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from tracekern.autodiff.named import UNDER_TRANSFORMS
-from tracekern.autodiff.products import is_continuous
 from tracekern.context import ReadOnlyInputs, Scope, evaluating, explained, raised_at, value_dependence
 from tracekern.errors import TraceError, TracekernError, user_location
 from tracekern.size_limits import TooLargeError, check_op_count, check_rank
+from tracekern.tensors import is_continuous, resolved
 from tracekern.tiles.outline import outline_bodies
 from tracekern.torch_internals import (
     DataDependentOutputException,
@@ -54,11 +54,6 @@ class Call:
     signature: Signature
     tensors: Sequence[torch.Tensor]
     floats: Sequence[float]
-
-
-def resolved(tensor: torch.Tensor) -> torch.Tensor:
-    """Kernels read memory, and would miss a negation or conjugation that torch has put off."""
-    return tensor.resolve_neg().resolve_conj()
 
 
 def make_trace(call: Call) -> Trace:
@@ -263,7 +258,7 @@ class _HiddenTensors(TorchFunctionMode):
         kwargs = kwargs or {}
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
             func = torch.detach  # or it would look like autograd saving the tensor
-        elif are_transforms_active() and kwargs.keys() <= {"dim", "keepdim", "dtype"}:
+        elif are_transforms_active() and kwargs.keys() <= {"dim", "keepdim", "dtype", "weight", "eps"}:
             func = UNDER_TRANSFORMS.get(func, func)
         is_constant = func is torch.ops.aten.lift_fresh.default
         if not is_constant and any(

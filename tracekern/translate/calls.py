@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tracekern.context import explained
+from tracekern.tensors import resolved, tensors_in
 from tracekern.torch_internals import pytree
 from tracekern.translate.complexes import Numeric
 from tracekern.translate.rules import Site
@@ -41,12 +42,7 @@ class TorchCall:
             result = self.op(*args, **kwargs)
         except Exception as error:
             raise explained(error, self.location)  # noqa: B904
-        # Kernels read memory, where a lazy conjugation or negation does not show.
-        return [x.resolve_conj().resolve_neg() for x in tensors_in(result)]
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+        return [resolved(x) for x in tensors_in(result)]
 
 
 def call_op(site: Site, operands: Sequence[Numeric], label: str | None = None) -> list[Value]:

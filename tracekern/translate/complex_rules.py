@@ -58,7 +58,7 @@ for _name, _data in _LINEAR.items():
 
 
 @complex_rule("zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty", "empty_strided", "zero")
-@complex_rule("ones", "ones_like", "new_ones", "eye", "_to_copy")
+@complex_rule("ones", "ones_like", "new_ones", "eye", "_to_copy", "_efficientzerotensor")
 def _converted_afterwards(site: Site, *args: Any, **kwargs: Any) -> Numeric:
     real_rule: Any = lookup(RULES, site.op)
     return real_rule(replace(site, on_parts=True), *args, **kwargs)

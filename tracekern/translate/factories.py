@@ -11,7 +11,7 @@ from tracekern.translate.value import Value, widened
 
 
 @rule("zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty")
-@rule("empty_strided", "new_empty_strided", "empty_permuted", "zero")
+@rule("empty_strided", "new_empty_strided", "empty_permuted", "zero", "_efficientzerotensor")
 def _zeros(site: Site, *args: Any, **options: Any) -> Value:
     return site.builder.full(site.shape, 0, site.dtype)
 

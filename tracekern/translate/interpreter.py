@@ -9,9 +9,10 @@ from torch import fx
 
 from tracekern.graph import Graph, Var
 from tracekern.graph.ops import COMPLEXES, DTYPES
+from tracekern.tensors import tensors_in
 from tracekern.torch_internals import TorchDispatchMode, enable_python_dispatcher, expression_as_made, pytree, schema
 from tracekern.translate.builder import Builder
-from tracekern.translate.calls import call_op, tensors_in
+from tracekern.translate.calls import call_op
 from tracekern.translate.complexes import Complex, Numeric, converted, split
 from tracekern.translate.decompositions import DECOMPOSITIONS
 from tracekern.translate.rules import COMPLEX_RULES, EVEN_WHEN_EMPTY, RULES, Site, lookup
@@ -159,8 +160,9 @@ class _Decomposer(TorchDispatchMode):
 
     def run(self, decomposition: Any) -> Any:
         fake: Any = tensors_in(self.site.result)[0]
+        args = [list(x) if isinstance(x, list) else x for x in self.site.args]  # fx's lists cannot be changed
         with fake.fake_mode, enable_python_dispatcher(), torch.no_grad(), self:
-            return self._values_of(decomposition(*self.site.args, **self.site.kwargs))
+            return self._values_of(decomposition(*args, **self.site.kwargs))
 
     def _values_of(self, tree: Any) -> Any:
         return pytree.tree_map_only(torch.Tensor, lambda x: self.values[id(x)][1], tree)

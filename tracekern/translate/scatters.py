@@ -170,7 +170,7 @@ def _index_fill(site: Site, x: Value, dim: int, index: Value, fill: Any) -> Valu
     return _index_reduce(site, x, dim, index, site.builder.value(fill, x.dtype), "set")
 
 
-@rule("index_put")
+@rule("index_put", "_unsafe_index_put")
 def _index_put(site: Site, x: Value, indices: Sequence[Value | None], new: Value, accumulate: bool = False) -> Value:
     if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices):
         return _put_under_mask(x, indices, new, accumulate)

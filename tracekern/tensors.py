@@ -1,0 +1,37 @@
+"""Small questions about tensors that every stage asks."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracekern.torch_internals import are_transforms_active, is_forward_mode, pytree
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def is_continuous(x: Tensor | torch.dtype) -> bool:
+    dtype = x.dtype if isinstance(x, Tensor) else x
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def resolved(tensor: Tensor) -> Tensor:
+    """Kernels read memory, and would miss a negation or conjugation that torch has put off."""
+    return tensor.resolve_neg().resolve_conj()
+
+
+def may_be_differentiated(tensors: Iterable[Tensor]) -> bool:
+    """Under a transform or in forward mode, a tensor does not tell."""
+    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return is_tracked or are_transforms_active() or is_forward_mode()
+
+
+def shown(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(int, shape))
+
+
+def fits(shape: Sequence[int], target: Sequence[int]) -> bool:
+    return len(shape) <= len(target) and all(a == 1 or a == b for a, b in zip(reversed(shape), reversed(target)))
