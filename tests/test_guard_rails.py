@@ -64,6 +64,17 @@ def test_text_comes_back_as_it_went_in(backend, device):
         assert result[text][text].tolist() == [1, 2, 3]
 
 
+@pytest.mark.parametrize("text", TEXTS[:3], ids=range(3))
+def test_text_stays_data_in_the_guards_of_torch_compile(text):
+    table = {text: torch.ones(3), f"{text}!": text}
+    inner = tk.jit(lambda x: x * table[text] * len(table[f"{text}!"]))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: inner(x), backend="eager", fullgraph=True)
+    for gain in (1, 2):
+        table[text] = torch.full((3,), float(gain))
+        assert compiled(torch.ones(3)).tolist() == [gain * len(text)] * 3
+
+
 @pytest.mark.parametrize("name", GPU_BACKENDS)
 @pytest.mark.parametrize("kind", ["looped", "split"])
 def test_no_name_shadows_one_that_the_module_needs(name, kind):

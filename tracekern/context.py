@@ -8,13 +8,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from traceback import walk_tb
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tracekern.errors import ArgumentError, BadIndexError, TraceError, TracekernError, is_user_file
+from tracekern.errors import TraceError
 from tracekern.torch_internals import (
     TorchDispatchMode,
     allow_compiled_functions_in_fx,
@@ -60,7 +59,6 @@ SCOPE: ContextVar[Scope] = ContextVar("scope")
 ACTIVE: ContextVar[Evaluator | None] = ContextVar("evaluator", default=None)
 # While a jitted function runs on DTensors, this takes the function and arguments of each jitted call inside it.
 ON_SHARDS: ContextVar[Callable[[Any, Any, Any], Any] | None] = ContextVar("on_shards", default=None)
-_FAULTS = (RuntimeError, LookupError, TypeError, ValueError, ArithmeticError, AttributeError, NameError, AssertionError)
 LOCK = threading.RLock()  # tracing and torch.compile's stance use state that all threads share
 
 
@@ -123,32 +121,3 @@ class ReadOnlyInputs(TorchDispatchMode):
                             "work on a `.clone()`, or use the op that returns its result, and return the new value"
                         )
         return op(*args, **kwargs)
-
-
-def value_dependence(location: str | None = None) -> TraceError:
-    return TraceError(
-        "Python needs a tensor's value here (for an `if`, a `bool`, `.item()` or the like), but a compiled function "
-        "serves all values: keep it a tensor, and choose with `torch.where(condition, a, b)`",
-        location,
-    )
-
-
-def raised_at(error: BaseException) -> str | None:
-    """The innermost "file:line" of the traceback that is the user's."""
-    lines = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
-    return next((f"{file}:{line}" for file, line in reversed(lines) if is_user_file(file)), None)
-
-
-def explained(error: Exception, location: str | None = None) -> Exception:
-    """Our error for a fault in PyTorch or the user's code. Other exceptions are signals that a caller awaits."""
-    if isinstance(error, TracekernError | torch.OutOfMemoryError) or not isinstance(error, _FAULTS):
-        return error
-    message, location = f"{type(error).__name__}: {error}", location or raised_at(error)
-    if "Dimension out of range" in message or "device" in message:
-        ours: TracekernError = ArgumentError(message, location)
-    elif isinstance(error, IndexError) or "out of bounds" in message:
-        ours = BadIndexError(message, location)
-    else:
-        ours = TraceError(message, location)
-    ours.__cause__ = error
-    return ours

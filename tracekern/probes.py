@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from tracekern.context import value_dependence
 from tracekern.elements import OnStandIns
-from tracekern.errors import ArgumentError, UnsupportedError
+from tracekern.errors import ArgumentError, UnsupportedError, value_dependence
 from tracekern.tensors import fits, shown
 from tracekern.torch_internals import TorchDispatchMode, pytree, set_forward_grad_enabled
 

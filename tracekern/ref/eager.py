@@ -13,8 +13,8 @@ from torch import fx
 from tracekern.autodiff.folds import aligned
 from tracekern.autodiff.products import vjp
 from tracekern.backends import Runner
-from tracekern.context import explained
 from tracekern.elements import mapped
+from tracekern.errors import explained
 from tracekern.operands import Leaves
 from tracekern.ref import log_depth
 from tracekern.ref.cumulative import ACCUMULATING, repeatable

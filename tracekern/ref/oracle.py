@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from tracekern.context import Evaluator, ReadOnlyInputs, Scope, evaluating, explained
+from tracekern.context import Evaluator, ReadOnlyInputs, Scope, evaluating
 from tracekern.elements import select
+from tracekern.errors import explained
 from tracekern.operands import Leaves, Operands
 from tracekern.ref.cumulative import ACCUMULATING, widened
 from tracekern.torch_internals import disable_current_modes, pytree

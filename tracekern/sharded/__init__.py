@@ -10,8 +10,8 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from tracekern.autodiff.derived import Derived
-from tracekern.context import ON_SHARDS, explained
-from tracekern.errors import UnsupportedError
+from tracekern.context import ON_SHARDS
+from tracekern.errors import UnsupportedError, explained
 from tracekern.jitted import jit
 from tracekern.schedule.planning import Planning
 from tracekern.trace.signature import reached

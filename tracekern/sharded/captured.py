@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from tracekern.errors import UnsupportedError
 from tracekern.operands import prepare
+from tracekern.tensors import tensors_in
 from tracekern.trace.signature import reached
 from tracekern.trace.walk import Walk
-from tracekern.translate.calls import tensors_in
 
 
 def stand_in(x: Tensor, shape: Any = None) -> Tensor:

@@ -13,8 +13,8 @@ from tracekern.jitted import jit
 from tracekern.operands import flatten_like, prepare
 from tracekern.sharded.captured import Captured, is_replicated, stand_in
 from tracekern.sharded.collective import AlwaysGradient
+from tracekern.tensors import tensors_in
 from tracekern.torch_internals import pytree
-from tracekern.translate.calls import tensors_in
 
 
 class Arguments(NamedTuple):

@@ -12,9 +12,10 @@ from tracekern.errors import ArgumentError, BackendError, UnsupportedError
 from tracekern.jitted import jit
 from tracekern.ref import oracle
 from tracekern.schedule.options import Schedule
+from tracekern.tensors import tensors_in
 from tracekern.testing.gradients import gradients
 from tracekern.testing.reference import Reference
-from tracekern.testing.values import CheckError, tensors_in
+from tracekern.testing.values import CheckError
 from tracekern.tiles import blocks
 from tracekern.trace.signature import reached
 

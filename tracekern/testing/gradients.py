@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracekern.testing.values import tensors_in
+from tracekern.tensors import tensors_in
 from tracekern.torch_internals import pytree
 from tracekern.trace.signature import reached
 from tracekern.trace.walk import Walk

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from tracekern.ref import oracle
+from tracekern.tensors import is_continuous, tensors_in
 from tracekern.testing.reruns import Float64, Rounding, checked_tree_scan, tree_scan, with_scan
-from tracekern.testing.values import EPS, CheckError, argmax, distance, finite, is_inexact, tensors_in
+from tracekern.testing.values import EPS, CheckError, argmax, distance, finite
 from tracekern.tiles import blocks
 from tracekern.torch_internals import pytree
 
@@ -55,7 +56,7 @@ class Reference:
         longest = max((size for x in tensors_in((args, kwargs, self.result)) for size in x.shape), default=1)
         self._bounds: list[tuple[Tensor, Tensor] | None] = []
         for want, tree, wide in zip(*map(pytree.tree_leaves, (self.result, as_trees, in_float64)), strict=True):
-            if not (isinstance(want, Tensor) and is_inexact(want) and want.numel()):
+            if not (isinstance(want, Tensor) and is_continuous(want) and want.numel()):
                 self._bounds.append(None)
                 continue
             spread = torch.maximum(distance(tree, want), distance(wide, want))

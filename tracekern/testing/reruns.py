@@ -10,7 +10,8 @@ from tracekern.context import ACTIVE, Evaluator
 from tracekern.elements import select
 from tracekern.operands import Leaves, Operands
 from tracekern.ref import log_depth
-from tracekern.testing.values import EPS, CheckError, argmax, finite, is_inexact, tensors_in, widened
+from tracekern.tensors import is_continuous, tensors_in
+from tracekern.testing.values import EPS, CheckError, argmax, finite, widened
 from tracekern.torch_internals import TorchDispatchMode, pytree
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -62,7 +63,7 @@ def checked_tree_scan(operands: Operands, reverse: bool, exclusive: bool) -> Lea
     for values in zip(left, right, a, b, c):
         x, y, *elements = (value[..., None].flatten(reset.ndim) for value in values)  # the entries of each element
         differs = x != y
-        if is_inexact(x) and x.numel():  # this runs in float64, so an error of float32's size is no rounding error
+        if is_continuous(x) and x.numel():  # this runs in float64, so an error of float32's size is no rounding error
             scale = torch.stack([value.abs() for value in (x, *elements)]).amax((0, -1))[..., None]
             differs = x.isfinite() & y.isfinite() & ((x - y).abs() > EPS * scale)
         differs = differs.any(-1) & ~reset[1:-1] & ~reset[2:]
@@ -109,7 +110,7 @@ class Rounding(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         computed = [x for x in tensors_in((args, kwargs)) if x.untyped_storage().data_ptr() in self._epsilons]
-        inherited = [max(self.coarsest(x), torch.finfo(x.dtype).eps) for x in computed if is_inexact(x)]
+        inherited = [max(self.coarsest(x), torch.finfo(x.dtype).eps) for x in computed if is_continuous(x)]
         if op.overloadpacket in (aten.sum, aten.mean, aten.dot) and args[0].dtype in (*_WIDER, *_WIDER.values()):
             x = args[0]  # no hook can bracket these differently, so move each term by a rounding error instead
             jitter = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)

@@ -13,8 +13,8 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from tracekern.autodiff.named import UNDER_TRANSFORMS
-from tracekern.context import ReadOnlyInputs, Scope, evaluating, explained, raised_at, value_dependence
-from tracekern.errors import TraceError, TracekernError, user_location
+from tracekern.context import ReadOnlyInputs, Scope, evaluating
+from tracekern.errors import TraceError, TracekernError, explained, raised_at, user_location, value_dependence
 from tracekern.size_limits import TooLargeError, check_op_count, check_rank
 from tracekern.tensors import is_continuous, resolved
 from tracekern.tiles.outline import outline_bodies

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tracekern.context import explained
+from tracekern.errors import explained
 from tracekern.tensors import resolved, tensors_in
 from tracekern.torch_internals import pytree
 from tracekern.translate.complexes import Numeric
