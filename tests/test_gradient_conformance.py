@@ -37,7 +37,7 @@ NAMES = [
     for name, case in CASES.items()
     if not name.startswith(("tile_", "arg")) and continuous(case.draw(Draw((2, 2), 0, "cpu")))
 ]
-FEW = ["ema", "returns", "reset_stops_nan", "cummax", "captured_float", "biquad", "complex_affine", "layer_norm"]
+FEW = ["ema", "returns", "reset_stops_nan", "cummax", "captured_float", "biquad", "cumprod"]
 ADD_IN_ANY_ORDER = ("gather_then_scan", "index_then_sum", "segment_mean_of_gather")
 
 
@@ -87,7 +87,7 @@ def gradcheck(name, backend):
     assert torch.autograd.gradcheck(along, steps, check_undefined_grad=False, **options)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES if ON_GPU else [name for name in NAMES if not name.endswith(("16", "64"))])
 def test_eager(name):
     args = draw(name, "outer_odd", "cpu")
     assert_same_gradients(gradients(jit(name, "eager"), args), gradients(jit(name, "ref"), args))

@@ -189,6 +189,11 @@ def test_a_gradient_that_depends_on_values(kernel_backend):
         gradients(tk.jit(put_under_mask, backend=kernel_backend), rand(4), rand(2))
 
 
+def test_a_window_on_an_inputs_storage():
+    window = tk.jit(lambda part: part.as_strided([2], [2], 3), backend="eager")
+    assert gradients(lambda x: window(x[2:]), rand(6))[0].tolist() == [0, 0, 0, 1, 0, 2]
+
+
 def test_random_numbers_are_not_drawn_again():
     x = leaf([1] * 64)
     result = tk.jit(lambda x: nn.functional.dropout(x), backend="eager")(x)

@@ -1,5 +1,6 @@
 """torch.func inside and outside `jit`, forward mode, and second derivatives."""
 
+from functools import partial
 from itertools import product
 
 import pytest
@@ -9,7 +10,7 @@ from cases_elements import compose
 from conftest import DEVICE, GPU_BACKENDS, require
 from torch.autograd import forward_ad
 from torch.autograd.functional import jacobian
-from torch.func import grad, hessian, jacrev, jvp, vjp, vmap
+from torch.func import functional_call, grad, hessian, jacrev, jvp, vjp, vmap
 from torch.testing import assert_close
 
 import tracekern as tk
@@ -81,7 +82,7 @@ def runs():
     on_gpu = DEVICE.type == "cuda"
     for fn, name in product(FUNCTIONS, TRANSFORMS):
         is_main = fn is rows or name == "per_example_grad"
-        if is_main or on_gpu or name == "vmap_of_one_argument":
+        if is_main or on_gpu or (fn in (captured, segments) and name == "vmap_of_one_argument"):
             yield fn, name, "eager"
         if is_main if on_gpu else fn is rows and name in ("per_example_grad", "jvp"):
             yield from ((fn, name, backend) for backend in GPU_BACKENDS)
@@ -101,10 +102,10 @@ def test_inside_jit(fn, name, where):
     assert_close(tk.jit(TRANSFORMS[name](fn), backend=require(where, DEVICE))(A, X), expected(fn, name))
 
 
-@pytest.mark.parametrize("fn", FUNCTIONS)
+@pytest.mark.parametrize("fn", FUNCTIONS if DEVICE.type == "cuda" else [with_options, large_matrices])
 def test_second_derivatives(fn):
     assert torch.autograd.gradgradcheck(
-        tk.jit(fn),
+        tk.jit(fn, backend="eager"),
         [x[0].clone().requires_grad_() for x in (A, X)],
         fast_mode=True,
         check_undefined_grad=False,
@@ -141,6 +142,22 @@ def test_forward_mode(kernel_backend):
 
 def test_direct_calls_under_transforms():
     assert_close(TRANSFORMS["per_example_grad"](captured)(A, X), expected(captured, "per_example_grad"))
+
+
+def test_a_result_that_is_not_batched():
+    fn = tk.jit(lambda a, x: (a.cumsum(0), x.cumsum(0) * a.shape[0]))
+    assert_close(vmap(fn, (0, None), (0, None))(A, X[0]), (A.cumsum(1), X[0].cumsum(0) * 5))
+
+
+def test_parameters_passed_by_functional_call():
+    class Model(torch.nn.Linear):
+        @tk.jit
+        def forward(self, x):
+            return rows(super().forward(x).sigmoid(), x).sum()
+
+    model = Model(5, 5, device=DEVICE, dtype=torch.float64)
+    found = vmap(grad(partial(functional_call, model)), (None, 0))(dict(model.named_parameters()), X)
+    assert_close(found["weight"].sum(0), torch.autograd.grad(model(X), model.weight)[0])
 
 
 def test_vectorized_jacobians():

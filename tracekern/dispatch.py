@@ -10,7 +10,7 @@ import torch
 
 from tracekern import backends
 from tracekern.autodiff.calls import Recorded, bits, transformed
-from tracekern.autodiff.derived import Backward, Derived, obstacle
+from tracekern.autodiff.derived import Backward, Derived, addresses_memory, obstacle
 from tracekern.context import LOCK
 from tracekern.errors import ArgumentError, BackendError, TraceError, UnsupportedError
 from tracekern.schedule.planning import Planning
@@ -212,7 +212,7 @@ def under_autograd(
         return operator.call
     is_seen_by_autograd = backend.differentiable and not opaque
     _check_gradients(trace, is_seen_by_autograd)
-    if is_seen_by_autograd and (forward_mode or obstacle(trace)):
+    if is_seen_by_autograd and (forward_mode or obstacle(trace) or addresses_memory(trace)):
         return operator.call
     compiled, needed = partial(_compiled, trace, target, is_seen_by_autograd), bits([x.requires_grad for x in tensors])
     return lambda bind: partial(transformed, compiled) if is_transformed else Recorded(trace, compiled, bind(), needed)

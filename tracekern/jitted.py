@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -16,8 +16,7 @@ from tracekern.dispatch import Cache, Target, on_shards, traced_backward
 from tracekern.errors import ArgumentError, BackendError
 from tracekern.graph import Graph
 from tracekern.ref import oracle
-from tracekern.schedule.options import Schedule
-from tracekern.schedule.planning import Planning
+from tracekern.schedule.planning import Planning, Schedules
 from tracekern.torch_internals import hidden_from_dynamo
 
 _active, _on_shards = ACTIVE.get, ON_SHARDS.get
@@ -41,7 +40,7 @@ class Jitted:
     __wrapped__: Callable[..., Any]
 
     def __init__(
-        self, fn: Callable[..., Any], backend: str | None, schedule: Schedule | None, autotune: bool = False
+        self, fn: Callable[..., Any], backend: str | None, schedule: Schedules | None, autotune: bool = False
     ) -> None:
         if backend is not None:
             backends.check_name(backend)
@@ -106,7 +105,7 @@ class _Unbound(Jitted):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:
             return self
-        return functools.partial(self, instance) if is_dynamo_compiling() else _Method(self, instance)
+        return functools.partial(cast(Any, self), instance) if is_dynamo_compiling() else _Method(self, instance)
 
 
 def _takes_self(fn: Any) -> bool:
@@ -129,17 +128,19 @@ class _Method(functools.partial[Any]):
 
 @overload
 def jit(
-    fn: Callable[..., Any], *, backend: str | None = None, schedule: Schedule | None = None, autotune: bool = False
+    fn: Callable[..., Any], *, backend: str | None = None, schedule: Schedules | None = None, autotune: bool = False
 ) -> Jitted: ...
 @overload
 def jit(
-    *, backend: str | None = None, schedule: Schedule | None = None, autotune: bool = False
+    *, backend: str | None = None, schedule: Schedules | None = None, autotune: bool = False
 ) -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(fn: Any = None, *, backend: str | None = None, schedule: Schedule | None = None, autotune: bool = False) -> Any:
+def jit(
+    fn: Any = None, *, backend: str | None = None, schedule: Schedules | None = None, autotune: bool = False
+) -> Any:
     """Compiles a pure function of tensors. Without `fn`, returns a decorator.
 
     backend:  "triton", "cute", "eager" or "ref". By default CUDA tensors get "triton", and others "eager".
-    schedule: overrides for the plans of its kernels.
+    schedule: overrides for the plans of its kernels: one for all, or a dict by their names.
     autotune: time other plans on the first call, and keep the fastest.
     """
     if fn is None:

@@ -124,5 +124,4 @@ class Transformed(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[Any], compiled: Compiler, floats: Sequence[float], *tensors: Tensor) -> Any:
-        outputs = compiled(Batched)(tensors, floats, *dims[2:])
-        return outputs, (0,) * len(outputs)
+        return compiled(Batched)(tensors, floats, *dims[2:])

@@ -16,6 +16,7 @@ from tracekern.ref.eager import FOR_ANY_TENSOR, program_for
 from tracekern.tiles.primitives import TILES
 from tracekern.torch_internals import disable_autocast, pytree
 from tracekern.trace import Trace
+from tracekern.trace.passes import dependents, placeholders
 from tracekern.trace.primitives import FOLD, FOLD_VJP, FOLDS, SEGMENT_ENDS
 from tracekern.translate.interpreter import draws_random_numbers
 
@@ -40,6 +41,11 @@ def replay(module: fx.GraphModule, *inputs: Any) -> list[Tensor]:
 def draws_at_random(trace: Trace) -> Any:
     """The first node that does, if there is one."""
     return next((x for x in trace.module.graph.nodes if draws_random_numbers(x.target, x.args, x.kwargs)), None)
+
+
+def addresses_memory(trace: Trace) -> bool:
+    """A trace does not know where in its storage an input lies."""
+    return bool(trace.module.graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default))
 
 
 def obstacle(trace: Trace) -> Any:
@@ -90,5 +96,8 @@ class Tangent(Derived):
 class Batched(Derived):
     suffix = "_batched"
 
-    def compute(self, function: Any, tensors: Sequence[Tensor], *others: Any) -> Sequence[Tensor | None]:
-        return torch.vmap(function, others)(*tensors)
+    def compute(self, function: Any, tensors: Sequence[Tensor], *others: Any) -> Any:
+        """Takes the inputs' batch dims, and gives the outputs and theirs."""
+        batched = dependents(self.module, [x for x, dim in zip(placeholders(self.module), others) if dim is not None])
+        dims: Any = tuple(0 if x in batched else None for x in pytree.tree_leaves(self.module.graph.output_node().args))
+        return torch.vmap(lambda *tensors: tuple(function(*tensors)), others, dims)(*tensors), dims

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from tracekern.trace import Trace
+from tracekern.trace.passes import dependents
 from tracekern.trace.primitives import FOLD, FOLDS
 
 _aten = torch.ops.aten
@@ -33,10 +34,7 @@ def unread_inputs(trace: Trace, needed: int) -> list[int]:
     """Bit `i` of `needed` says whether input `i` gets a gradient."""
     nodes = [node for node in trace.module.graph.nodes if node.op != "output"]
     inputs = nodes[: len(trace.tensors) + len(trace.constants)]
-    varying = {node for position, node in enumerate(inputs) if needed >> position & 1}
-    for node in nodes:
-        if node.target is not _aten.sym_size.int and not varying.isdisjoint(node.all_input_nodes):
-            varying.add(node)
+    varying = dependents(trace.module, [node for position, node in enumerate(inputs) if needed >> position & 1])
     read: set[fx.Node] = set()
     for node in reversed(nodes):
         if node.target is not _aten.sym_size.int:

@@ -39,7 +39,8 @@ def _prepare(context: Any) -> None:
             raise UnsupportedError("the 'ref' backend runs the function as it is, which no op of a graph can")
         captures = Captures(mirror, fn, args, kwargs)
         with disable_current_modes():
-            embedding = Embedding(*cache.traced_for(fn, args, kwargs, target), target)
+            traced, backend = cache.traced_for(fn, args, kwargs, target)
+            embedding = Embedding(traced, backend, target)
         tensors = captures.tensors()
     except (TracekernError, NotImplementedError) as error:
         context.graph_break(f"tracekern: {error}")

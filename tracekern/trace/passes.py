@@ -34,6 +34,15 @@ def placeholders(module: fx.GraphModule) -> list[fx.Node]:
     return [node for node in module.graph.nodes if node.op == "placeholder"]
 
 
+def dependents(module: fx.GraphModule, sources: Sequence[fx.Node]) -> set[fx.Node]:
+    """`sources`, and the nodes that depend on more than their sizes."""
+    found = set(sources)
+    for node in module.graph.nodes:
+        if node.target is not _aten.sym_size.int and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
 def integers(module: fx.GraphModule) -> list[Any]:
     """The expressions of the module's sizes and other integers, which must not change between calls of a runner."""
     values = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])

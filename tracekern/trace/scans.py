@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from tracekern.torch_internals import are_transforms_active
 from tracekern.trace.primitives import Fold, record_fold
 
 
-def _fold(operands: Operands, combine: FlatCombine, leaves: Leaves, *flags: bool) -> Leaves:
+def _fold(operands: Operands, combine: FlatCombine, leaves: Leaves, *flags: Any) -> Leaves:
     def unpacked(*elements: torch.Tensor) -> Leaves:
         return combine(elements[: len(leaves)], elements[len(leaves) :])
 
