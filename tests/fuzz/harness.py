@@ -28,13 +28,9 @@ def peak(value0, at0, value1, at1):
     return torch.maximum(value0, value1), torch.where(value1 > value0, at1, at0)
 
 
-def entries(a, b):
-    """Of a matrix with determinant 1, so that no product forgets a factor."""
-    return a * b + 1, a, b, torch.ones_like(a)
-
-
 def matrices(a, b):
-    return torch.stack(torch.broadcast_tensors(*entries(a, b)), -1).unflatten(-1, (2, 2))
+    """With determinant 1, so that no product forgets a factor."""
+    return torch.stack(torch.broadcast_tensors(a * b + 1, a, b, torch.ones_like(a)), -1).unflatten(-1, (2, 2))
 
 
 def matrix_product(left, right):

@@ -29,7 +29,7 @@ def write(random, elements, gradients=True):
     """A module that defines `check`, to call with a backend's name."""
     draft = Draft(random, elements, gradients)
     draft.input(_sizes(draft), draft.dtype())
-    latest, folds = draft.values[0], draft.choose(1, 1, 1, 2, 2, 3, 0)
+    latest, folds = draft.values[0], draft.choose(1, 1, 1, 1, 1, 1, 2, 2, 2, 2, 3, 0)
     kinds = [steps.MAPS] * draft.choose(0, 1, 1, 2)
     for _ in range(folds):
         kinds += [steps.FOLDINGS] + [steps.MAPS] * draft.choose(0, 0, 1, 1, 2)

@@ -204,27 +204,31 @@ def _signs(draft, x):
     return draft.input(draft.broadcasting(x.sizes), x.dtype if x.dtype.is_signed else torch.int8, -1, 1, "signs")
 
 
-def _residues(draft, x):
-    """In int32, with no factor of zero, which would hide all that came before it."""
-    if draft.has_gradients:
+def _int_maps(draft, x, is_costly=True):
+    """No factor is zero, which would hide all before it. A costly combine is its program's only one."""
+    if draft.has_gradients or (is_costly and any("tk." in line for line in draft.lines.values())):
         raise Rejected
-    x = _cast(draft, _exact(x), torch.int32)
-    factor = draft.input(draft.broadcasting(x.sizes), torch.int32, 1, PRIME - 1)
-    return factor, draft.expression(f"({x} % PRIME)", PRIME)
+    return draft.input(draft.broadcasting(x.sizes), torch.int32, 1, PRIME - 1), _cast(draft, _exact(x), torch.int32)
+
+
+def _wrapping(draft, x, dim):
+    """Affine maps modulo 2^32, with odd factors."""
+    a, b = _int_maps(draft, x, is_costly=False)
+    return Fold("affine", [f"{a} | 1", b], b, 2**31, "[1]")
 
 
 def _modular(draft, x, dim):
-    a, b = _residues(draft, x)
-    return Fold("modular", [a, b], b, PRIME, "[1]")
+    a, b = _int_maps(draft, x)
+    return Fold("modular", [a, f"{b} % PRIME"], b, PRIME, "[1]")
 
 
 def _unpacked_matrices(draft, x, dim):
-    a, b = _residues(draft, x)
-    return Fold("matmul_2x2", [f"({a} * {b} + 1) % 2**14", a, b, 1], b, 2**14, f"[{draft.choose(0, 1, 3)}]")
+    a, b = _int_maps(draft, x)
+    return Fold("matmul_2x2", [f"{a} * {b} + 1", a, b, 1], b, 2**31, f"[{draft.choose(0, 1, 3)}]")
 
 
 def _matrices(draft, x, dim):
-    a, b = _residues(draft, x)
+    a, b = _int_maps(draft, x)
     return Fold("matrix_product", [f"matrices({a}, {b})"], b, 2**31, "[..., 1, 0]", element_ndim=2)
 
 
@@ -273,8 +277,8 @@ def _peak(draft, x, dim):
     return Fold("peak", [_exact(x), label], label, 99, "[1]")
 
 
-FOLDS = [_modular] * 6 + [_affine] * 5 + [_selection] * 2
-FOLDS += [_sum, _peak, _max_plus, _rotations, _unpacked_matrices, _matrices]
+FOLDS = [_wrapping] * 7 + [_affine] * 6 + [_selection] * 2
+FOLDS += [_modular, _sum, _peak, _max_plus, _rotations, _unpacked_matrices, _matrices]
 
 
 def _fold(draft, x, dim):
