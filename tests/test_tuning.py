@@ -180,3 +180,21 @@ def test_a_capture_is_not_interrupted_to_tune(gpu_backend, capsys):
         result = tk.jit(sums, backend=gpu_backend, autotune=True)(x)
     graph.replay()
     assert torch.equal(result, sums(x)) and "tuning" not in capsys.readouterr().err
+
+
+def test_hopeless_plans_are_not_compiled(monkeypatch):
+    class Untimed:
+        def __init__(self, *_):
+            pass
+
+        def microseconds(self, launch):
+            return plans.append(launch.plan) or 1
+
+    plans = []
+    monkeypatch.setattr(stopwatch, "model_of", lambda device: "a GPU")
+    monkeypatch.setattr(tuner, "Trials", Untimed)
+    monkeypatch.setattr(tuner, "MOST_SECONDS", math.inf)
+    monkeypatch.setattr(tuner, "make_runner", lambda *_: lambda tensors, floats: tensors)
+    tk.jit(lambda x: x.cumsum(0), backend="triton", autotune=True)(torch.empty(1 << 15, 32, device=DEVICE))
+    assert len(plans) > 10 and "persistent" not in {plan.kind for plan in plans}
+    assert {bool(plan.lead) for plan in plans if plan.kind == "split"} == {False, True}

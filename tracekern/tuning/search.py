@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from math import prod
-from typing import Any, get_args
+from typing import Any, TypeAlias, get_args
 
 from tracekern.errors import ArgumentError
 from tracekern.program import Launch
@@ -14,20 +14,10 @@ from tracekern.schedule.options import Kind, Schedule
 
 MARGIN = 0.985  # a smaller gain may be noise
 _WORTH_REFINING = 1.25  # times the best, for a plan of another kind
+_SOME_LEAD = 256  # tiles: about as many as run at once
+_UNCAPPED = 255
 
-# Each scales some fields together, and is also tried the other way. The likeliest to pay come first.
-_MOVES: tuple[dict[str, float], ...] = (
-    {"tile": 2, "warps": 2},
-    {"tile": 2},
-    {"warps": 2},
-    {"width": 2, "tile": 0.5},
-    {"vector": 2},
-    {"width": 2, "warps": 2},
-    {"width": 2},
-    {"radix": 2},
-    {"lead": 2},
-)
-_REGISTERS = (128, 96, 168, 64, 255)  # caps at which one more block fits, and then none
+Change: TypeAlias = Callable[[Launch], dict[str, Any]]  # the fields to set, or none if it does not apply
 
 
 @dataclass(frozen=True)
@@ -50,22 +40,47 @@ def _other_prefetch(launch: Launch) -> dict[str, Any]:
     return {"prefetch": not launch.plan.prefetch} if launch.plan.kind == "looped" else {}
 
 
-def _capped(registers: int, launch: Launch) -> dict[str, Any]:
-    return {} if registers == (launch.plan.registers or _REGISTERS[-1]) else {"registers": registers}
+def _other_lead(launch: Launch) -> dict[str, Any]:
+    return {"lead": 0 if launch.plan.lead else _SOME_LEAD} if launch.plan.kind == "split" else {}
 
 
-def _scaled(move: dict[str, float], power: int, launch: Launch) -> dict[str, Any]:
+def _cap(registers: int, kind: Kind | None = None) -> Change:
+    def change(launch: Launch) -> dict[str, Any]:
+        is_new = registers != (launch.plan.registers or _UNCAPPED)
+        return {"registers": registers} if is_new and kind in (None, launch.plan.kind) else {}
+
+    return change
+
+
+def _scaled(factors: dict[str, float], power: int, launch: Launch) -> dict[str, Any]:
     settings = settings_of(launch)
-    if not settings.keys() >= move.keys():
+    if not settings.keys() >= factors.keys():
         return {}
     # The rule would make up for a change in one of these with the others.
     held = {name: settings[name] for name in ("tile", "width", "warps") if name in settings}
-    return held | {name: int(settings[name] * factor**power) for name, factor in move.items()}
+    return held | {name: int(settings[name] * factor**power) for name, factor in factors.items()}
 
 
-_STEPS: list[Callable[[Launch], dict[str, Any]]] = [_other_prefetch]
-_STEPS += [partial(_scaled, move, power) for move in _MOVES for power in (1, -1)]
-_STEPS += [partial(_capped, registers) for registers in _REGISTERS]
+def _both_ways(**factors: float) -> list[Change]:
+    return [partial(_scaled, factors, power) for power in (1, -1)]
+
+
+# The likeliest to pay come first. At each cap on registers, one more block fits.
+_STEPS: list[Change] = [
+    *_both_ways(width=2, tile=0.5),
+    *_both_ways(tile=2),
+    _cap(168, "split"),
+    *_both_ways(tile=2, warps=2),
+    _other_lead,
+    _other_prefetch,
+    *_both_ways(warps=2),
+    *_both_ways(vector=2),
+    *_both_ways(width=2, warps=2),
+    *_both_ways(width=2),
+    *map(_cap, (128, 96, 168, 64, _UNCAPPED)),
+    *_both_ways(radix=2),
+    *_both_ways(lead=2),
+]
 
 
 class Search:

@@ -19,14 +19,17 @@ from tracekern.facts import Facts, Values, evaluate
 from tracekern.program import Launch, Lowered
 from tracekern.runner import make_runner
 from tracekern.schedule.options import Schedule
+from tracekern.schedule.plan import REGISTERS
+from tracekern.schedule.traffic import Traffic
 from tracekern.torch_internals import disable_current_modes
 from tracekern.tuning import stopwatch
 from tracekern.tuning.progress import Progress
-from tracekern.tuning.search import MARGIN, Search, Trial
+from tracekern.tuning.search import MARGIN, Search, Trial, settings_of
 from tracekern.tuning.trials import Trials
 
 MOST_PLANS, MOST_SECONDS = 32, 15  # for one kernel
-_MOST_PER_THREAD = 128  # elements; more would spill, and take long to compile
+_MOST_PER_THREAD = 128  # elements
+_DATA_SHARE = 0.5  # of a thread's registers
 _FEWEST_BLOCKS = 16  # fewer would be slow, and take long to time
 
 _log = logging.getLogger("tracekern.tuning")
@@ -93,10 +96,6 @@ def _recall(key: tuple[Any, ...]) -> Schedule | None:
     return _winners.get(key)
 
 
-def _per_thread(launch: Launch) -> int:
-    return prod(dim.extent for dim in launch.plan.dims.values()) // launch.plan.threads
-
-
 class _Contest:
     """One kernel's search, within its budget."""
 
@@ -104,6 +103,7 @@ class _Contest:
         self._tuner, self._default, self._trials = tuner, default, trials
         self._progress, self._start = Progress(default.name), time.monotonic()
         self._seen, self._times = {default.source}, list[float]()
+        self._loaded_bytes = max(2, Traffic(default.kernel, Facts(tuner.values)).loaded_bytes)
 
     def winner(self) -> Schedule:
         # A kernel that disagrees with itself, as a scatter in any order can, gives no way to check others.
@@ -124,8 +124,18 @@ class _Contest:
 
     def _is_plausible(self, launch: Launch) -> bool:
         blocks, usual = (evaluate(each.program.blocks, self._tuner.values) for each in (launch, self._default))
-        fits = _per_thread(launch) <= max(_MOST_PER_THREAD, _per_thread(self._default))
-        return fits and blocks >= min(_FEWEST_BLOCKS, usual // _FEWEST_BLOCKS)
+        fits = self._crowding(launch) <= max(1, self._crowding(self._default))
+        # To hold a long axis whole, the rule narrows a tile until its accesses are scattered.
+        width, usual_width = (settings_of(each)["width"] for each in (launch, self._default))
+        is_starved = launch.plan.kind == "persistent" != self._default.plan.kind and 4 * width <= usual_width
+        return fits and not is_starved and blocks >= min(_FEWEST_BLOCKS, usual // _FEWEST_BLOCKS)
+
+    def _crowding(self, launch: Launch) -> float:
+        """Above 1, a thread holds so much that it would spill, and take long to compile."""
+        plan = launch.plan
+        elements = prod(dim.extent for dim in plan.dims.values()) // plan.threads
+        room = _DATA_SHARE * 4 * min(256, REGISTERS // plan.threads)
+        return max(elements / _MOST_PER_THREAD, elements * self._loaded_bytes / room)
 
     def _attempt(self, schedule: Schedule) -> Trial | None:
         if self._spent() >= 1:
