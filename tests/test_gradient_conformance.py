@@ -37,6 +37,7 @@ NAMES = [
     for name, case in CASES.items()
     if not name.startswith(("tile_", "arg")) and continuous(case.draw(Draw((2, 2), 0, "cpu")))
 ]
+DIFFERENTIABLE = [name for name in NAMES if name != "index_put"]  # PyTorch gives a gradient to overwritten values too
 FEW = ["ema", "returns", "reset_stops_nan", "cummax", "captured_float", "biquad", "cumprod"]
 ADD_IN_ANY_ORDER = ("gather_then_scan", "index_then_sum", "segment_mean_of_gather")
 
@@ -61,11 +62,13 @@ def gradients(fn, args):
     return torch.autograd.grad(results, inputs, weights(results), allow_unused=True)
 
 
-def assert_same_gradients(found, expected):
+def assert_same_gradients(found, expected, length=0):
+    """Along a long axis, each step of a product may round the same way."""
     for x, y in zip(found, expected, strict=True):
         assert (x is None) == (y is None)
         if y is not None and y.numel():
-            tolerance = {2: 2e-2, 4: 2e-4, 8: 1e-10}[y.dtype.to_real().itemsize]
+            size = y.dtype.to_real().itemsize
+            tolerance = {2: 2e-2, 4: 2e-4, 8: 1e-10}[size] + length * 2.0 ** (-52 if size == 8 else -23)
             scale = y.abs().nan_to_num(0, 0).max().item()
             torch.testing.assert_close(x, y, rtol=tolerance, atol=tolerance * scale / 4, equal_nan=True)
 
@@ -93,7 +96,7 @@ def test_eager(name):
     assert_same_gradients(gradients(jit(name, "eager"), args), gradients(jit(name, "ref"), args))
 
 
-@pytest.mark.parametrize("name", NAMES if ON_GPU else FEW)
+@pytest.mark.parametrize("name", DIFFERENTIABLE if ON_GPU else FEW)
 def test_gradcheck_on_eager(name):
     gradcheck(name, "eager")
 
@@ -104,11 +107,12 @@ def test_gradcheck_on_eager(name):
 def test_kernels(name, layout, schedule, kernel_backend):
     fn, args = jit(name, kernel_backend, schedule), draw(name, layout)
     found = gradients(fn, args)
-    assert_same_gradients(found, gradients(jit(name, "eager"), args))
+    length = max(LONG_LAYOUTS[layout][0]) if layout in LONG_LAYOUTS else 0
+    assert_same_gradients(found, gradients(jit(name, "eager"), args), length)
     assert name in ADD_IN_ANY_ORDER or bits(gradients(fn, args)) == bits(found), "a second call gave other bits"
 
 
-@pytest.mark.parametrize("name", NAMES if ON_GPU else FEW[:2])
+@pytest.mark.parametrize("name", DIFFERENTIABLE if ON_GPU else FEW[:2])
 def test_gradcheck_on_kernels(name, kernel_backend):
     gradcheck(name, kernel_backend)
 

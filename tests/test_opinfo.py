@@ -268,7 +268,7 @@ def test_translation(name):
     check_translation(name)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE if ALL_SAMPLES or ON_GPU else WITH_BACKWARD_OPS)
+@pytest.mark.parametrize("name", DIFFERENTIABLE if ALL_SAMPLES else WITH_BACKWARD_OPS)
 def test_gradients(name):
     check_gradients(name)
 

@@ -1,5 +1,6 @@
 """torch.func inside and outside `jit`, forward mode, and second derivatives."""
 
+import os
 from functools import partial
 from itertools import product
 
@@ -23,6 +24,7 @@ def rand(*shape):
 
 
 A, X = rand(2, 3, 5)
+EVERYTHING = bool(os.environ.get("TRACEKERN_ALL_SAMPLES"))
 
 
 def rows(a, x):
@@ -78,11 +80,14 @@ FUNCTIONS = [rows, with_options, captured, named, matrices, large_matrices, segm
 
 
 def runs():
-    """Kernels get the plain scan under every transform, and the others under one. The interpreter gets fewer."""
+    """Kernels get the plain scan under every transform, and the others under one. The interpreter gets fewer.
+
+    With TRACEKERN_ALL_SAMPLES=1, `eager` gets every pair.
+    """
     on_gpu = DEVICE.type == "cuda"
     for fn, name in product(FUNCTIONS, TRANSFORMS):
         is_main = fn is rows or name == "per_example_grad"
-        if is_main or on_gpu or (fn in (captured, segments) and name == "vmap_of_one_argument"):
+        if is_main or EVERYTHING or (fn in (captured, segments) and name == "vmap_of_one_argument"):
             yield fn, name, "eager"
         if is_main if on_gpu else fn is rows and name in ("per_example_grad", "jvp"):
             yield from ((fn, name, backend) for backend in GPU_BACKENDS)
@@ -102,7 +107,7 @@ def test_inside_jit(fn, name, where):
     assert_close(tk.jit(TRANSFORMS[name](fn), backend=require(where, DEVICE))(A, X), expected(fn, name))
 
 
-@pytest.mark.parametrize("fn", FUNCTIONS if DEVICE.type == "cuda" else [with_options, large_matrices])
+@pytest.mark.parametrize("fn", FUNCTIONS if EVERYTHING else [with_options, large_matrices])
 def test_second_derivatives(fn):
     assert torch.autograd.gradgradcheck(
         tk.jit(fn, backend="eager"),
