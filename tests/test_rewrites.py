@@ -20,7 +20,7 @@ def assert_exact(jitted, *args):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for name, value in {"SMALL_SPACE": 0, "LONGEST_WHOLE": 2, "NARROWEST": 2, "WIDEST": 4}.items():
+    for name, value in {"SMALLEST_SPLIT": 0, "LONGEST_WHOLE": 2, "NARROWEST": 2, "WIDEST": 4}.items():
         monkeypatch.setattr(partials, name, value)
 
 

@@ -11,11 +11,12 @@ from tracekern.facts import product
 from tracekern.fuse import combines
 from tracekern.fuse.axes import Blocking
 from tracekern.fuse.rewriter import Rewriter, block_count, resized
+from tracekern.fuse.stages import operands_of
 from tracekern.graph import Combine, Eqn, Var
 
 CHUNK = 32
 LONGEST_SERIAL = 2 * CHUNK
-ENOUGH_ROWS = 8192  # to fill the GPU with a thread for each
+ENOUGH_LANES = 8192  # to fill the GPU with a thread for each
 _REASON = "a large combine is scanned in chunks"
 
 
@@ -25,13 +26,13 @@ def chunk_bulky_folds(rewriter: Rewriter) -> None:
 
 def _is_long(r: Rewriter, x: Var, dim: int) -> bool:
     is_short = r.facts.at_least(LONGEST_SERIAL, x.shape[dim])
-    return not is_short and not r.facts.at_least(product(resized(x.shape, dim)), ENOUGH_ROWS)
+    return not is_short and not r.facts.at_least(product(resized(x.shape, dim)), ENOUGH_LANES)
 
 
 def _rule(r: Rewriter, eqn: Eqn) -> list[Var] | None:
     if eqn.primitive not in ("scan", "reduce") or combines.cost(eqn.params["combine"]) < combines.BULKY_COST:
         return None
-    leaves, dim = [atom for atom in eqn.inputs if isinstance(atom, Var)], eqn.params["dim"]
+    leaves, dim = operands_of(eqn), eqn.params["dim"]
     if not _is_long(r, leaves[0], dim):
         return None
     size = leaves[0].shape[dim]

@@ -17,7 +17,7 @@ from tracekern.fuse.rewriter import Rewriter, block_count, resized
 from tracekern.fuse.stages import operands_of
 from tracekern.graph import Eqn, Literal, Var
 
-SMALL_SPACE = 1 << 18  # below this, a second launch costs more than it saves
+SMALLEST_SPLIT = 1 << 18  # below this, a second launch costs more than it saves
 LONGEST_WHOLE, ENOUGH_ROWS = 128, 128  # a longer axis is held whole only if the rows beside it fill the GPU
 HELD_BY_A_BLOCK = 256
 NARROWEST, WIDEST = 8, 32
@@ -96,7 +96,7 @@ class _Steps:
 
     def _block(self, x: Var, walked: int, dim: int) -> int | None:
         """How many neighbours along `dim` a block reduces, unless it should take them all. Short axes go whole."""
-        if self.facts.at_least(SMALL_SPACE, product(x.shape)):
+        if self.facts.at_least(SMALLEST_SPLIT, product(x.shape)):
             return None
         lengths = {axis: self.facts.bucket(axis[0].shape[axis[1]]) for axis in self.held[self.axes.root(x, walked)]}
         own, held = self.axes.root(x, dim), 1

@@ -52,16 +52,17 @@ class Board:
         first = named(b.op("add", b.op("mul", entry, self.fields * self.width), b.element_number(self.columns)), "at")
         return [b.op("add", first, field * self.width) for field in range(self.fields)]
 
-    def _publish(self, row: Value, level: Value, node: Value, totals: Sequence[Value]) -> None:
-        b, fields = self.b, []
+    def _publish(self, row: Value, level: Value, node: Value, totals: Sequence[Value], mask: Value) -> None:
+        b, fields, dims = self.b, [], joined([*self.columns, *mask.dims])
         for total in totals:
-            bits = b.broadcast(total, self.columns)
+            bits = b.broadcast(total, dims)
             if total.dtype.is_floating_point:
                 bits = b.op("bitcast", bits, dtype=torch.int32 if total.dtype.itemsize == 4 else torch.int64)
             bits = b.cast(bits, torch.int64)
             fields += [bits] if total.dtype.itemsize == 4 else [bits, b.op("shr", bits, 32)]
         for offset, field in zip(self._offsets(row, level, node), fields):
-            b.effect("publish", offset, b.op("or", b.op("and", field, READY - 1), READY), pointer=self.pointer)
+            word = b.op("or", b.op("and", field, READY - 1), READY)
+            b.effect("publish", b.broadcast(offset, dims), mask, word, pointer=self.pointer)
 
     def _fold(self, row: Value, level: Value, node: Value, wanted: Value) -> list[Value]:
         """Waits for the `wanted` slots' nodes, and folds them in slot order."""
@@ -77,10 +78,10 @@ class Board:
             leaves.append(b.op("bitcast", bits, dtype=dtype) if dtype.is_floating_point else bits)
         return folds.reduce(b, self.combine, leaves, self.slots, wanted)
 
-    def announce(self, row: Value, tile: Value, totals: Sequence[Value]) -> None:
+    def announce(self, row: Value, tile: Value, totals: Sequence[Value], mask: Value) -> None:
         """Publishes a tile's total. Of the tiles under a node, the one with the highest id publishes the node's."""
         b, radix, rank = self.b, self.b.plan.radix, self._rank(tile)
-        self._publish(row, b.constant(0), rank, totals)
+        self._publish(row, b.constant(0), rank, totals, mask)
         with b.loop() as loop:
             level, node = loop.variable(b.constant(0), "level"), loop.variable(rank, "node")
             if self.is_mirrored:
@@ -96,9 +97,8 @@ class Board:
             parent, above = named(b.op("quot", node, radix), "parent"), b.op("add", level, 1)
             slot = b.arange(self.slots)
             children = b.op("add", b.op("mul", parent, radix), slot)
-            self._publish(
-                row, above, parent, self._fold(row, level, children, named(b.op("lt", slot, radix), "wanted"))
-            )
+            folded = self._fold(row, level, children, named(b.op("lt", slot, radix), "wanted"))
+            self._publish(row, above, parent, folded, b.all([]))
             loop.update(level, above)
             loop.update(node, parent)
 

@@ -13,7 +13,7 @@ from tracekern.fuse.kernel import Kernel, Node
 from tracekern.graph import Combine
 from tracekern.lower.builder import Builder, joined, named, without
 from tracekern.lower.program import Let, Value
-from tracekern.lower.tree import Tree, top_of
+from tracekern.lower.tree import Butterfly, Runs, Scanned, Steps, scan, top_of
 from tracekern.schedule.plan import Dim
 
 # A program defines one function for each combine, so a derived one has to be the same object each time.
@@ -82,7 +82,7 @@ class Leaves:
         """The totals of the threads' runs, for a combine with an identity."""
         b, top = self.builder, top_of(self.dim)
         combine, leaves = _without_padding(b, self.fold.detail.combine, self.values, self.present)
-        totals = Tree(b, combine, leaves, self.dim).run_totals
+        totals = Runs(Steps(b, combine), leaves, self.dim).totals
         return Leaves(b, self.fold, list(totals), self._dims_by_runs, top, b.all([]))
 
     @property
@@ -95,21 +95,21 @@ class Leaves:
 
     def _scan(self, leaves: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         b = self.builder
-        operands = tuple(b.broadcast(leaf, self.dims) for leaf in leaves)
-        scanned = [Value(leaf.dtype, self.dims, "scanned") for leaf in operands]
-        totals = [Value(leaf.dtype, self.prefix_dims, "total") for leaf in operands]
-        attributes = {"combine": b.function(self.fold.detail.combine), "dim": self.dim}
-        b.body.append(Let("scan", operands, (*scanned, *totals), attributes))
-        return scanned, totals
+        return scan(b, self.fold.detail.combine, [b.broadcast(leaf, self.dims) for leaf in leaves], self.dim)
 
     def _after(self, prefix: Prefix, leaves: Sequence[Value], where: Value) -> list[Value]:
         b, before = self.builder, [prefix.leaves.get(n, leaf) for n, leaf in enumerate(leaves)]
         both = b.apply(self.fold.detail.combine, before, leaves)
         return b.select(where, [both[n] if n in prefix.leaves else leaf for n, leaf in enumerate(leaves)], leaves)
 
-    def scan_ahead(self) -> list[Value]:
-        """Does what needs no prefix, and returns the tile's total."""
-        return self._local[1]
+    def located_total(self, will_scan: bool) -> tuple[Sequence[Value], Value]:
+        """Values that are the tile's total wherever a mask holds."""
+        is_ordered_scan = self.fold.op == "scan" and not self.fold.detail.combine.commutative
+        return self._local[1] if will_scan and is_ordered_scan else self.total(), self.builder.all([])
+
+    def scan_ahead(self) -> object:
+        """Does what needs no prefix."""
+        return self._local
 
     def scan(self, prefix: Prefix | None = None) -> list[Value]:
         """The results, where the prefix is late: it joins every element of the tile's own scan."""
@@ -131,23 +131,30 @@ class TreeLeaves(Leaves):
         return self._dims_by_runs
 
     @cached_property
-    def _tree(self) -> Tree:
-        b, how = self.builder, self.fold.detail
+    def _tree(self) -> tuple[Runs, Butterfly | Scanned]:
+        b, how, dim = self.builder, self.fold.detail, self.dim
         present = self.present if how.reverse else b.constant(True, torch.bool)
         combine, leaves = _without_padding(b, how.combine, self.values, present)
-        return Tree(b, combine, leaves, self.dim, how.reverse)
+        steps = Steps(b, combine, how.reverse)
+        runs = Runs(steps, leaves, dim)
+        is_scanned = b.plan.scans_across_warps and dim.warps > 1 and dim.place == b.plan.rank - 1
+        return runs, (Scanned if is_scanned else Butterfly)(steps, runs.totals, top_of(dim))
 
-    def total(self) -> list[Value]:
-        return self._tree.total()[: len(self.values)]
+    def located_total(self, will_scan: bool) -> tuple[Sequence[Value], Value]:
+        totals, mask = self._tree[1].located_total()
+        return totals[: len(self.values)], mask
 
-    scan_ahead = total
+    def scan_ahead(self) -> object:
+        return self._tree
 
     def scan(self, prefix: Prefix | None = None) -> list[Value]:
         return self.scan_from(prefix or Prefix({}, self.builder.constant(False, torch.bool)))[0]
 
     def scan_from(self, prefix: Prefix) -> tuple[list[Value], Sequence[Value]]:
-        b, count = self.builder, len(self.values)
+        b, count, (runs, top) = self.builder, len(self.values), self._tree
+        b.comment("Hand the state before each pair down the tree. The state in its middle goes to both halves.")
         # A leaf that no result depends on can be anything. One that says what is present has to be true.
-        start = [prefix.leaves.get(n, b.constant(1, total.dtype)) for n, total in enumerate(self._tree.totals)]
-        after, before, end = self._tree.scan(start, b.negated(prefix.exists))
+        start = [prefix.leaves.get(n, b.constant(1, total.dtype)) for n, total in enumerate(runs.totals)]
+        after, before, end = top.states(start, is_missing := b.negated(prefix.exists))
+        after, before = runs.states(after, before, is_missing)
         return [*after[:count], *before[:count]], end[:count]

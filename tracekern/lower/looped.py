@@ -133,8 +133,8 @@ class _Walker:
         """Adds this tile to a reduction. Returns what finishes the reduction after the loop."""
         b, combine, leaves = self.b, fold.detail.combine, tile.leaves(fold)
         if combine.commutative and combine.identity is not None:
-            # Each position keeps a total of its own, so that threads meet only once. Beside a scan, each run does.
-            if any(each.op == "scan" for each in self.kernel.folds):
+            # Each position keeps a total of its own, so that threads meet only once. Short of registers, each run.
+            if any(each.op == "scan" for each in self.kernel.folds) or leaves.dim.place != b.plan.rank - 1:
                 leaves = leaves.by_runs()
             partials = [
                 loop.variable(b.constant(neutral, leaf.dtype), "partial", leaves.dims)

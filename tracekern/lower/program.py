@@ -17,15 +17,17 @@ Besides the graph's pointwise ops, and `fma`, `fast_exp2`, `fast_mul` and `fast_
 | `unzip`        | x                     | dim                   | the even positions of each run, and the odd |
 | `zip`          | even, odd             | dim                   | the inverse |
 | `exchange`     | values                | dim, distance         | those at `position ^ distance` |
+| `move`         | values                | dim, flip, step       | those `step` before the (mirrored) position |
 | `uniform`      | values                | dim                   | the same without `dim`, along which they don't vary |
-| `publish`      | offset, word          | pointer               | a relaxed atomic store |
+| `publish`      | offset, mask, word    | pointer               | a relaxed atomic store |
 | `wait`         | mask, offsets         | pointer               | the words, once each has its `READY` bit |
 | `check`        | condition             | message               | |
 | `barrier`      |                       |                       | orders the block's stores before its later loads |
 
 An access's `vector` promises aligned runs of that many elements, under one mask, on the dim that it is `along`.
+A store `is_dense` if neighbours along the last dim are neighbours in memory.
 `last` says that the kernel won't touch the data again. `exchange` is promised that each aligned group of `distance`
-positions holds equal values.
+positions holds equal values. Only a plan that `scans_across_warps` has `move`.
 """
 
 from __future__ import annotations
@@ -43,7 +45,7 @@ from tracekern.schedule.plan import Dim, Plan
 
 READY = 1 << 32
 EFFECTS = ("store", "add_at", "max_at", "publish", "check", "barrier")
-_LEAFWISE = ("exchange", "uniform")  # each result comes from one operand
+_LEAFWISE = ("exchange", "move", "uniform")  # each result comes from one operand
 
 
 @dataclass(eq=False)

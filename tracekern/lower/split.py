@@ -74,11 +74,10 @@ class _Pipeline:
         for fold in current.folds:
             rows = product(tile_count(self.b, axis) for axis in self.grid.axes if axis is not self.axis)
             leaves = self.held[fold] = tile.leaves(fold)
-            is_ordered_scan = fold.op == "scan" and not fold.detail.combine.commutative
-            totals = leaves.scan_ahead() if goes_on and is_ordered_scan else leaves.total()
+            totals, mask = leaves.located_total(goes_on)
             self.b.comment("Publish this tile's total, and that of each node of the tree that it completes.")
             self.boards[fold] = Board(self.b, fold, tile.dims_of(fold.axes - {self.axis}), rows)
-            self.boards[fold].announce(row, tile.numbers[self.axis], totals)
+            self.boards[fold].announce(row, tile.numbers[self.axis], totals, mask)
         for store in current.stores:
             tile.store(store)
 

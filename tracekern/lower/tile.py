@@ -171,7 +171,9 @@ class Tile:
         pointer, dims = b.pointer(store), self.dims_of(store.axes)
         value = self._flipped(b.broadcast(b.cast(self.values[store.operands[0]], pointer.value.dtype), dims), vector)
         offsets = b.broadcast(offsets, dims)
-        b.effect(store.op, offsets, mask, value, last=self.is_last_use, **self._attributes(store))
+        steps = (store.indices[0].step(axis) for axis, dim in self.dims.items() if dim in dims[-1:])
+        is_dense = store.op == "store" and not store.operands[1:] and any(step in (1, -1) for step in steps)
+        b.effect(store.op, offsets, mask, value, last=self.is_last_use, is_dense=is_dense, **self._attributes(store))
 
     # Nodes
 

@@ -6,8 +6,6 @@ from itertools import count
 from tracekern.fuse.index import Axis
 from tracekern.schedule.plan import WARP, Dim
 
-NARROW = 4
-
 
 def lay_out(
     fastest_first: Sequence[Axis],
@@ -17,9 +15,12 @@ def lay_out(
     warps: int,
     vector: int,
     outer_dims_ascend: bool,
-    wants_long_runs: bool,
+    outer_run: int | None,
 ) -> dict[Axis, Dim]:
-    """Hands out lanes, then warps, to the fastest axes first, as Triton does. Each thread holds what remains."""
+    """Hands out lanes, then warps, to the fastest axes first, as Triton does. Each thread holds what remains.
+
+    That is one run, unless lanes share the axis and `outer_run` says how long their runs may be.
+    """
     letters = (f"{letter}{n or ''}" for n in count() for letter in "ijklmnpqr")
     dims = {axis: Dim("t" if axis is walked else next(letters)) for axis in reversed(fastest_first)}
     tiled = [axis for axis in fastest_first if extents[axis] > 1 or axis in folded]
@@ -30,8 +31,8 @@ def lay_out(
         lanes = min(WARP // lanes_used, extent // run)
         across = min(warps // warps_used, extent // (run * lanes))
         rest = extent // (run * lanes * across)
-        if not is_fastest:  # across very narrow rows, long runs would put each lane in a cache line of its own
-            run = min(rest, NARROW) if extents[tiled[0]] <= NARROW and lanes > 1 and not wants_long_runs else rest
+        if not is_fastest:
+            run = min(rest, outer_run) if outer_run and lanes > 1 else rest
         rounds = extent // (run * lanes * across)
         place = (tiled.index(axis) - 1) % len(tiled) if outer_dims_ascend else len(tiled) - 1 - tiled.index(axis)
         dims[axis] = Dim(dims[axis].name, place, run, lanes, rounds, across, lanes_used, warps_used * WARP)

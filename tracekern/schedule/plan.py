@@ -24,6 +24,8 @@ class Limits:
     multiprocessors: int = 132
     has_dot: bool = False
     copies_small_values: bool = False  # across threads, and then tests only one copy in a loop's condition
+    is_slow_across_warps: bool = False  # except in its own scan
+    rearranges: bool = False  # a tile by itself, to suit an access that lies another way in memory
     outer_dims_ascend: bool = False  # after a tile's last dim, threads go to its first rather than its last but one
 
 
@@ -69,6 +71,7 @@ class Plan:
     least_polled: int = 1  # words in one poll of a board
     products: Mapping[Node, torch.dtype] = field(default_factory=dict)  # sums that matrix units do, and on what dtype
     trees: frozenset[Node] = frozenset()  # scans that go as a tree, and not through the backend's own scan
+    scans_across_warps: bool = False  # whether trees leave that to the backend's own scan
     guides: frozenset[Node] = frozenset()  # loads that are repeated over the whole tile
 
     @property

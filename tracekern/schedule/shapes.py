@@ -35,24 +35,30 @@ SPLIT = Shape(4, 256, 64)
 SPLIT_HOLDING = Shape(4, 512, 64)
 SPLIT_HOLDING_COLUMNS = Shape(8, 256, 64)
 SPLIT_HOLDING_HEAVY = Shape(4, 384, 32)
-# Without vectors, each element costs an address, a mask and a round of shuffles.
+SPLIT_HOLDING_LARGE = Shape(8, 640, 32)
+SPLIT_HOLDING_WIDE = Shape(8, 256, 32)
+# Without vectors, each element costs an address and a mask.
 LONGEST_SCALAR_SINGLE_PASS = Shape(8, 64, 8)
+RAGGED_ROWS = Shape(1, 128, 8)
 SCALAR_SPLIT = Shape(8, 128, 16)
 TREE_ROWS = Shape(4, 256, 8)
-TREE_SCALAR_ROWS = Shape(4, 128, 4)
-TREE_COLUMNS = Shape(8, 192, 16)
-TREE_ONE_WARP = Shape(1, 256, 32)
-TREE_EXPANDING = Shape(4, 256, 32)
+TREE_COLUMNS = Shape(8, 192, 8)
+TREE_ONE_WARP = Shape(1, 256, 16)
+TREE_EXPANDING = Shape(2, 256, 32)
+TREE_SPLIT = Shape(4, 384, 32)
+LONGEST_TREE = Shape(16, 256, 8)
+LONGEST_TREE_COLUMNS = Shape(8, 256, 32)
 # Every step of a fold is another inlined copy of the combine, so a large one gets the tile with the fewest steps.
 BULKY = Shape(1, 1 << 16, 2)
 
 COSTLY_COST = 16  # of a kernel's combines, in simple ops
-SHORTEST_RUN, COSTLY_RUN = 4, 8  # of a lane along a scan
+SHORTEST_RUN, COSTLY_RUN, TREE_RUN = 4, 8, 8  # of a lane along a scan
 COLUMNS = 64  # of a looped tile across an outer axis, or half as many where that is needed to fill the GPU
-SPLIT_COLUMNS = 32
+SPLIT_COLUMNS, RAGGED_COLUMNS, CROSSWISE_COLUMNS, NARROW = 32, 128, 8, 4
+COSTLY_REGISTERS = 168  # for three blocks of four warps, which take turns at waiting
 SHARING_ROWS = 4  # of an expanding tile, which share the loads that don't vary across them
 MOST_STEPS_BEFORE_SPLIT = 8
 LEAD_BYTES = 4 << 20  # far enough for a prefix to be ready, and near enough for the data to still be in L2
 LONGEST_CACHED_ROW = 4 << 20
-SMALL = 1 << 17  # elements
-TREE_RUN, MOST_TREE_STEPS_HELD = 8, 4
+SMALL = 1 << 17  # elements, which take less time than a launch
+HALF_RESIDENT_BYTES = 48 << 10  # of loads, for a block that has half of a multiprocessor's registers

@@ -56,7 +56,13 @@ class Traffic:
         self.is_scalar = all(
             vector_of(access, axis, 2, facts) == 1 for access in heavy for axis in self.fastest_first[:1]
         )
+        self.is_partly_scalar = any(
+            all(vector_of(access, axis, 2, facts) == 1 for axis in self.contiguous) for access in heavy
+        )
         # For each element of the iteration space: the bytes loaded, and how many there are to one in memory.
         space = prod(facts.bucket(axis.size) for axis in kernel.axes)
-        self.loaded_bytes = sum(volume(access) for access in accesses if access.op == "load") // space
+        loads = [access for access in accesses if access.op == "load"]
+        tiled = {*self.fastest_first[:1], *kernel.fold_axes}  # a broadcast along any other axis saves no registers
+        held = sum(load.dtype.itemsize for load in loads if load.axes >= tiled)
+        self.loaded_bytes = max(held, sum(map(volume, loads)) // space)
         self.expansion = space // max(volume(access) // access.dtype.itemsize for access in accesses)

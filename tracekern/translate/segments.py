@@ -20,7 +20,7 @@ from tracekern.translate.rules import COMPLEX_RULES, Site, rule
 from tracekern.translate.sizes import Int
 from tracekern.translate.value import Value
 
-TILE_ELEMENTS = 16384
+TILE_ELEMENTS = 8192
 FEWEST_ROWS, MOST_ROWS = 128, 1024
 
 

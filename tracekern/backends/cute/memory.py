@@ -15,7 +15,7 @@ from cutlass.cutlass_dsl import if_generate
 from tracekern.backends.cute.ops import constant, select
 from tracekern.backends.cute.tile import Scalar, Tile, dims_of, gathered, gathered_along, spread, thread_bits, thread_id
 from tracekern.lower.program import READY
-from tracekern.schedule.plan import Dim
+from tracekern.schedule.plan import WARP, Dim
 
 
 def _vectors(value: Tile | Scalar, dims: Sequence[Dim], vector: int, along: Dim | None) -> Iterator[Any]:
@@ -81,6 +81,22 @@ def _is_owner(dims: Sequence[Dim]) -> Scalar:
     return thread_id() & ~sum(map(thread_bits, dims)) == 0
 
 
+def _coalesced(parts: Sequence[tuple[Scalar, ...]], run: int) -> list[tuple[Scalar, ...]]:
+    """Trades (mask, offset, words) among a warp's lanes, so that each store covers whole sectors, not parts of many."""
+    word = type(parts[0][2])
+    wide = [(select(wanted, at, constant(-1, type(at))), *map(Int32, words)) for wanted, at, *words in parts]
+    # Each bit of the position in a run changes places with one of the lane's highest.
+    for bit in (1 << n for n in range(run.bit_length() - 1)):
+        distance = WARP // run * bit
+        is_high = thread_id() & distance != 0
+        for low in (n for n in range(len(wide)) if not n & bit):
+            pairs = [*zip(wide[low], wide[low + bit])]
+            got = [cute.arch.shuffle_sync_bfly(select(is_high, *pair), distance) for pair in pairs]
+            wide[low] = tuple(select(is_high, new, pair[0]) for new, pair in zip(got, pairs))
+            wide[low + bit] = tuple(select(is_high, pair[1], new) for new, pair in zip(got, pairs))
+    return [(at >= 0, at, *map(word, words)) for at, *words in wide]
+
+
 def store(
     pointer: Any,
     offsets: Any,
@@ -88,17 +104,22 @@ def store(
     mask: Any = None,
     vector: int = 1,
     along: Dim | None = None,
+    coalesce: bool = False,
     last: bool = False,
 ) -> None:
     dims = dims_of(offsets)
     word, count = _words(pointer.dtype, vector)
-    is_owner = _is_owner(dims)
+    is_owner, parts = _is_owner(dims), []
     for (offset, *_), scalars, (is_wanted, *_) in zip(
         *(_vectors(each, dims, vector, along) for each in (offsets, values, mask))
     ):
         words = Vector.from_elements(tuple(scalars), pointer.dtype).bitcast(word)
-        write = partial(cute.arch.store, pointer + offset, words if count > 1 else word(words[0]), **_eviction(last))
-        if_generate(is_owner if mask is None else is_owner & is_wanted, write)
+        parts.append((is_owner if mask is None else is_owner & is_wanted, offset, *map(word, words.to_elements())))
+    if coalesce:
+        parts = _coalesced(parts, dims[-1].run // vector)
+    for is_wanted, offset, *each in parts:
+        data = Vector.from_elements(tuple(each), word) if count > 1 else each[0]
+        if_generate(is_wanted, partial(cute.arch.store, pointer + offset, data, **_eviction(last)))
 
 
 def _update(atomic: Callable[..., Any], pointer: Any, offsets: Any, values: Any, mask: Any) -> None:
@@ -113,20 +134,11 @@ def _update(atomic: Callable[..., Any], pointer: Any, offsets: Any, values: Any,
 
 
 add_at, max_at = partial(_update, cute.arch.atomic_add), partial(_update, cute.arch.atomic_max)
+publish = partial(_update, cute.arch.atomic_exch)
 
 
 def flip_vectors(value: Tile, vector: int) -> Tile:
     return gathered(value.dims, value.registers.reshape(-1, vector)[:, ::-1].flat)
-
-
-def publish(board: Any, offsets: Any, words: Any) -> None:
-    dims = dims_of(offsets)
-
-    def write() -> None:
-        for offset, word in zip(spread(offsets, dims).flat, spread(words, dims).flat):
-            cute.arch.atomic_exch(board + offset, word, sem="relaxed", scope="gpu")
-
-    if_generate(_is_owner(dims), write)
 
 
 # Predicated by hand: behind branches, each load would wait for the one before it.

@@ -23,7 +23,13 @@ class TritonBackend(KernelBackend):
     name = "triton"
     toolchain = (triton.__version__,)
     environment_prefix = "TRITON_"
-    limits = Limits(has_dot=True, copies_small_values=True, outer_dims_ascend=triton.__version__.startswith("3.6."))
+    limits = Limits(
+        has_dot=True,
+        copies_small_values=True,
+        is_slow_across_warps=True,
+        rearranges=True,
+        outer_dims_ascend=triton.__version__.startswith("3.6."),
+    )
 
     def why_not(self, device: torch.device) -> str | None:
         return None if device.type in ("cuda", "cpu") else f"it runs on CUDA and CPU tensors, not on {device.type}"

@@ -138,10 +138,5 @@ class TritonWriter(Writer):
 
     def statement(self, let: Let) -> None:
         folds = self._folds
-        writers = {
-            "wait": self._memory.wait,
-            "unzip": folds.unzip,
-            "exchange": folds.exchange,
-            "uniform": folds.uniform,
-        }
-        writers.get(let.op, folds.write)(let)
+        steps = {"unzip": folds.unzip, "exchange": folds.exchange, "move": folds.move, "uniform": folds.uniform}
+        (self._memory.wait if let.op == "wait" else steps.get(let.op, folds.write))(let)

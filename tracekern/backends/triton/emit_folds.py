@@ -55,9 +55,14 @@ class Folds:
         w, dim = self._writer, let.attributes["dim"]
         values, distance = as_tuple(w.texts(let.operands)), let.attributes["distance"]
         if dim.lanes <= distance < dim.threads:  # Triton's rounds come after its warps
-            call = f"tiles.exchange_warps({values}, {distance * _columns(let)})"
+            call = f"tiles.move({values}, {distance * _columns(let)})"
         else:
             call = f"tiles.exchange({values}, {dim.place}, {distance})"
+        w.assign([w.declare(result) for result in let.results], call)
+
+    def move(self, let: Let) -> None:
+        w, flipped = self._writer, (let.attributes["dim"].extent - 1) * let.attributes["flip"]
+        call = f"tiles.move({as_tuple(w.texts(let.operands))}, {flipped}, {let.attributes['step']})"
         w.assign([w.declare(result) for result in let.results], call)
 
     def uniform(self, let: Let) -> None:

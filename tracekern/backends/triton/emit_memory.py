@@ -5,7 +5,7 @@ from collections.abc import Container
 from tracekern.backends.source import Writer
 from tracekern.backends.triton.syntax import dtype_name, shape_of
 from tracekern.lower.program import READY, Let, Value, lets
-from tracekern.schedule.plan import Dim
+from tracekern.schedule.plan import VECTOR_BYTES, Dim
 
 # For each load and store, Triton's search for a layout takes time quadratic in the kernel's size. Past this many
 # operations that is most of a minute, and arithmetic hides the cost of accesses that it has not tuned.
@@ -25,7 +25,7 @@ class Memory:
     def template(self, let: Let) -> str:
         pointer = self._writer.text(let.attributes["pointer"].value)
         if let.op == "publish":
-            return f"tl.atomic_xchg({pointer} + {{0}}, {{1}}, sem='relaxed')"
+            return f"tl.atomic_xchg({pointer} + {{0}}, {{2}}, {'{1}, ' * (not let.operands[1].constant)}sem='relaxed')"
         offsets, mask, data = (*let.operands, *let.results)
         arguments = [f"{pointer} + {{0}}", *["{2}"] * (let.op != "load"), *["{1}"] * (not mask.constant)]
         if let.op in ("add_at", "max_at"):
@@ -40,7 +40,9 @@ class Memory:
             ):
                 instruction, value = ("ld", zero) if let.op == "load" else ("st", "{2}")
                 return f"tiles.opaque({instruction!r}, {arguments[0]}, {{1}}, {value})"
-        if (vector := let.attributes["vector"]) > 1 and self._has_long_runs(dim := let.attributes["along"]):
+        vector, dim = let.attributes["vector"], let.attributes.get("along") or next(reversed(offsets.dims), None)
+        # Narrow stores would each write parts of sectors, so Triton is left to rearrange them.
+        if dim and self._has_long_runs(dim) and (let.op == "load" or vector * data.dtype.itemsize == VECTOR_BYTES):
             whole_mask = f"tl.broadcast_to({{1}}, {shape_of(offsets.dims, self._plan.rank)})"
             return f"runs.{let.op}({pointer}, {{0}}, {'{2}, ' * (let.op == 'store')}{whole_mask}, {dim.run}, {vector})"
         arguments += ["eviction_policy='evict_first'"] * let.attributes["last"]

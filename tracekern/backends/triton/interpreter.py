@@ -3,17 +3,18 @@
 import inspect
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 from unittest import mock
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.runtime.interpreter import ReduceOps, TensorHandle, interpreter_builder
+from triton.runtime.interpreter import InterpretedFunction, ReduceOps, ScanOps, TensorHandle, interpreter_builder
 
 from tracekern.backends.gpu import Launcher, load_module
 from tracekern.backends.triton import runs, tiles
@@ -22,6 +23,9 @@ from tracekern.errors import BadIndexError, TracekernError
 from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
 from tracekern.program import Launch
 
+Arrays: TypeAlias = Sequence[np.ndarray]
+
+_OPTIONS = replace(interpreter_builder.options, sanitize_overflow=False)
 _RUNNING = threading.Lock()  # the interpreter patches `triton.language` while it runs
 
 
@@ -90,11 +94,37 @@ def _splat(block_type: Any, scalar: Any) -> Any:
     return TensorHandle(np.full(block_type.shape, scalar.data.flat[0]), dtype)
 
 
-def _unravel(reducer: Any, leaves: Any, axis: int | None) -> Any:
-    """For a reduction over all axes, the interpreter flattens only the first leaf."""
-    if axis is not None:
-        return leaves, axis
-    return tuple(reducer.to_tensor(leaf.handle.data.flatten(), leaf.dtype) for leaf in leaves), 0
+def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """The interpreter would patch the language again for each helper that a kernel calls."""
+    return function.rewrite()(*args, **kwargs)
+
+
+def _combined(fold: Any, leaves: Any, left: Arrays, right: Arrays) -> Arrays:
+    operands = [fold.to_tensor(x, leaf.dtype) for side in (left, right) for x, leaf in zip(side, leaves)]
+    results = fold.combine_fn.fn(*operands)
+    results = results if isinstance(results, tuple) else (results,)
+    return [np.broadcast_to(y.handle.data, x.shape).astype(x.dtype) for x, y in zip(left, results)]
+
+
+def _scan(fold: Any, leaves: Any) -> list[Any]:
+    """The interpreter's own folds call the combine once for each element."""
+    states = [leaf.handle.data for leaf in leaves]
+    positions = np.indices(states[0].shape, sparse=True)[fold.axis]
+    for level in range(positions.size.bit_length() - 1):
+        joined = _combined(fold, leaves, [np.roll(x, 1 << level, fold.axis) for x in states], states)
+        states = [np.where(positions >> level, new, old) for new, old in zip(joined, states)]
+    return [fold.to_tensor(x, leaf.dtype) for x, leaf in zip(states, leaves)]
+
+
+def _reduce(fold: Any, leaves: Any) -> list[Any]:
+    """Out of order, as on a GPU."""
+    axis, rank = fold.axis or 0, len(leaves[0].shape)
+    totals = [leaf.handle.data.flatten() if fold.axis is None else leaf.handle.data for leaf in leaves]
+    while totals[0].shape[axis] > 1:
+        low, high = zip(*(np.split(x, 2, axis) for x in totals))
+        totals = [*_combined(fold, leaves, high, low)]
+    totals = [np.array(x, ndmin=rank) if fold.keep_dims else x.squeeze(axis) for x in totals]
+    return [fold.to_tensor(x, leaf.dtype) for x, leaf in zip(totals, leaves)]
 
 
 def interpreted(launch: Launch) -> Launcher:
@@ -109,7 +139,10 @@ def interpreted(launch: Launch) -> Launcher:
             _RUNNING,
             np.errstate(all="ignore"),
             mock.patch.object(interpreter_builder, "create_splat", _splat),
-            mock.patch.object(ReduceOps, "unravel", _unravel),
+            mock.patch.object(interpreter_builder, "options", _OPTIONS),
+            mock.patch.object(InterpretedFunction, "__call__", _call),
+            mock.patch.object(ScanOps, "generic_scan", _scan),
+            mock.patch.object(ReduceOps, "generic_reduce", _reduce),
         ):
             try:
                 kernel[(blocks,)](*typed)

@@ -78,7 +78,10 @@ def _addresses(pointer: tl.tensor, offsets: tl.tensor, vector: tl.constexpr) -> 
 @triton.jit
 def load(pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor, run: tl.constexpr, vector: tl.constexpr) -> tl.tensor:
     """Gives each thread runs of several vectors. A plain load would give it one, and a scan more to shuffle."""
-    if run == vector:
+    if run == 1:  # flat, or Triton would deal its lanes out along the first dim
+        flat = tl.load(pointer + tl.reshape(offsets, [offsets.numel]), tl.reshape(mask, [mask.numel]))
+        values = tl.reshape(flat, offsets.shape)
+    elif run == vector:
         values = tl.reshape(tl.load(_addresses(pointer, offsets, vector), _firsts(mask, vector)), offsets.shape)
     else:
         at, wanted = _halve(offsets, run), _halve(mask, run)

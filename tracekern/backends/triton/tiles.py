@@ -70,7 +70,7 @@ def _paired(shape: list[int], axis: int, distance: int) -> list[int]:
 
 @triton.jit
 def exchange(leaves: tl.tuple, axis: tl.constexpr, distance: tl.constexpr) -> tl.tuple:
-    """The values at `index ^ distance`. Unlike `tl.gather`, a reduction leaves its operand's layout alone."""
+    """The values at `index ^ distance`. A gather along an axis would impose a layout, where a reduction doesn't."""
     pairs, others = (), ()
     for n in tl.static_range(len(leaves)):
         pairs += (tl.reshape(_bits(leaves[n]), _paired(leaves[n].shape, axis, distance)),)
@@ -81,21 +81,22 @@ def exchange(leaves: tl.tuple, axis: tl.constexpr, distance: tl.constexpr) -> tl
 
 
 @triton.jit
-def _swap(x: tl.tensor, apart: tl.constexpr) -> tl.tensor:
-    return tl.reshape(tl.gather(tl.reshape(x, [x.numel]), tl.arange(0, x.numel) ^ apart, 0), x.shape)
+def _move(x: tl.tensor, flipped: tl.constexpr, step: tl.constexpr) -> tl.tensor:
+    sources = ((tl.arange(0, x.numel) ^ flipped) - step) & (x.numel - 1)
+    return tl.reshape(tl.gather(tl.reshape(x, [x.numel]), sources, 0), x.shape)
 
 
 @triton.jit
-def exchange_warps(leaves: tl.tuple, apart: tl.constexpr) -> tl.tuple:
-    """The values at `flat index ^ apart`, in other warps. A flat gather is one trip through shared memory."""
-    others = ()
+def move(leaves: tl.tuple, flipped: tl.constexpr, step: tl.constexpr = 0) -> tl.tuple:
+    """The values at `(flat index ^ flipped) - step`. A flat gather is one trip through shared memory, in any layout."""
+    moved = ()
     for n in tl.static_range(0, len(leaves), 2):
         if n + 1 < len(leaves) and leaves[n].dtype == leaves[n + 1].dtype:
-            others += tl.split(_swap(tl.join(leaves[n], leaves[n + 1]), 2 * apart))
+            moved += tl.split(_move(tl.join(leaves[n], leaves[n + 1]), 2 * flipped, 2 * step))
         else:
             for m in tl.static_range(n, min(n + 2, len(leaves))):
-                others += (_swap(leaves[m], apart),)
-    return others
+                moved += (_move(leaves[m], flipped, step),)
+    return moved
 
 
 @triton.jit

@@ -1,0 +1,120 @@
+"""Turns a block's shape into a plan's tile, wherever the user's `Schedule` leaves that open."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from math import prod
+from typing import Literal
+
+from tracekern.errors import UnsupportedError
+from tracekern.facts import next_power_of_two
+from tracekern.fuse.index import Axis
+from tracekern.fuse.kernel import Node
+from tracekern.schedule import shapes
+from tracekern.schedule.guides import guiding_loads
+from tracekern.schedule.layout import lay_out
+from tracekern.schedule.options import Kind, Schedule
+from tracekern.schedule.passes import passes
+from tracekern.schedule.plan import VECTOR_BYTES, WARP, Dim, Plan
+from tracekern.schedule.shapes import Shape
+from tracekern.schedule.work import Work
+
+LARGEST_TILE = 1 << 17
+
+
+class Tiler:
+    def __init__(self, work: Work, options: Schedule) -> None:
+        self.work, self.options = work, options
+
+    def capacity(self, shape: Shape) -> int:
+        return (self.options.warps or shape.warps) * WARP * shape.per_thread(self.work.element_bytes)
+
+    def run(self) -> int:
+        """How many neighbours along the fastest axis a thread holds. An ordered fold wants several in any case."""
+        work = self.work
+        vector = 1 if work.traffic.is_scalar else VECTOR_BYTES // max(work.traffic.itemsizes)
+        is_ordered = any(fold.detail.axis is work.order[0] for fold in work.ordered)
+        return max(vector, (shapes.TREE_RUN if work.has_trees else shapes.SHORTEST_RUN) * is_ordered)
+
+    def spread(self, width: int) -> dict[Axis, int]:
+        """Shares `width` among the parallel axes, fastest first, leaving some for every contiguous one."""
+        work, extents, width = self.work, dict[Axis, int](), self.options.width or width
+        for axis in work.parallel:
+            waiting = [each for each in work.traffic.contiguous if each in work.parallel and each not in extents]
+            share = 1 << (width.bit_length() // 2) if len(waiting) > 1 else width
+            room = prod(work.bucket(each) for each in waiting[1:])
+            extents[axis] = min(work.bucket(axis), max(share, width // room))
+            width //= extents[axis]
+        return extents
+
+    def persistent(self, shape: Shape, width: int) -> Plan:
+        """The tile is at least `width` wide."""
+        width = max(width, self.capacity(shape) // prod(self.work.held.values()))
+        return self.laid_out("persistent", self.work.walked, self.work.held | self.spread(width), shape)
+
+    def looped(self, shape: Shape, width: int, vector: int | None = None, order: Sequence[Axis] = ()) -> Plan:
+        prefetch = not self.work.is_bulky if self.options.prefetch is None else self.options.prefetch
+        return replace(self._tiled("looped", shape, width, vector, order), prefetch=prefetch)
+
+    def split(self, shape: Shape, width: int, vector: int | None, holds: bool) -> Plan:
+        """A block that `holds` keeps its tile while it waits for the prefix. Any other reads it again later."""
+        work, plan, columns = self.work, self._tiled("split", shape, width, vector), width * self.work.whole
+        radix = self.options.radix or (4 if work.is_bulky or columns > shapes.COLUMNS else 32 if columns == 1 else 16)
+        # A count of up to all the tiles has to fit the levels' digits.
+        levels = next(levels for levels in count(1) if radix**levels > work.length // plan.dims[work.walked].extent)
+        gaps = max(1, len(passes(work.kernel, work.walked, scans_are_immediate=False)) - 1)
+        tile_bytes = prod(dim.extent for dim in plan.dims.values()) * max(2, work.traffic.loaded_bytes)
+        tiles = prod(max(1, work.bucket(axis) // dim.extent) for axis, dim in plan.dims.items())
+        lead = 0 if holds else min(tiles, shapes.LEAD_BYTES // (gaps * tile_bytes))
+        lead = lead if self.options.lead is None else self.options.lead
+        least_polled = plan.threads if work.limits.copies_small_values else 1
+        registers = shapes.COSTLY_REGISTERS if plan.trees and not work.has_trees and plan.warps == 4 else None
+        return replace(plan, registers=registers, radix=radix, levels=levels, lead=lead, least_polled=least_polled)
+
+    def _tiled(self, kind: Kind, shape: Shape, width: int, vector: int | None, order: Sequence[Axis] = ()) -> Plan:
+        work, extents = self.work, self.spread(width)
+        shape, vector = (shapes.BULKY, None) if work.is_bulky else (shape, vector)
+        room = self.capacity(shape) // (work.whole * prod(extents.values()))
+        extents |= work.held | {work.walked: self.options.tile or min(work.length, max(2, room))}
+        return self.laid_out(kind, work.walked, extents, shape, vector=vector, order=order)
+
+    def laid_out(
+        self,
+        kind: Kind | Literal["pointwise"],
+        walked: Axis | None,
+        extents: dict[Axis, int],
+        shape: Shape,
+        warps: int | None = None,
+        vector: int | None = None,
+        order: Sequence[Axis] = (),
+    ) -> Plan:
+        work, elements = self.work, prod(extents.values())
+        if warps is None and elements > LARGEST_TILE:
+            raise UnsupportedError(f"a {kind} kernel would need a tile of {elements} elements; {LARGEST_TILE} fit")
+        if warps is None:
+            warps = elements // (WARP * shape.per_thread(work.element_bytes))
+            # A full block leaves each thread only 64 registers.
+            warps = min(warps, 32 if elements > self.capacity(shapes.LONGEST_PERSISTENT) // 2 else 16)
+        warps = max(1, min(self.options.warps or warps, elements // WARP))
+        vector = min(self.options.vector or vector or self.run(), next_power_of_two(elements // (warps * WARP)))
+        is_stepwise = kind == "looped" and walked is not None and extents[walked] == 1
+        folded = [axis for axis in work.held if axis is not walked or not is_stepwise]
+        order, outer_run = order or work.order, None
+        # Long runs would put each lane in a cache line of its own.
+        if next((extents[axis] for axis in order if extents[axis] > 1), 1) <= shapes.NARROW and not work.has_trees:
+            outer_run = shapes.NARROW
+        if walked and work.is_crosswise and extents[across := work.parallel[0]] <= shapes.CROSSWISE_COLUMNS:
+            order, vector, outer_run = list(dict.fromkeys([across, walked, *order])), 1, 2
+        dims = lay_out(order, extents, folded, walked, warps, vector, work.limits.outer_dims_ascend, outer_run)
+        plan = Plan(kind, dims, walked, prod(dim.warps for dim in dims.values()))
+        trees = frozenset(scan for scan in work.scans if self._is_tree(scan, plan, dims[scan.detail.axis]))
+        if not trees:
+            return plan
+        guides = guiding_loads(work.kernel, dims)
+        return replace(plan, trees=trees, guides=guides, scans_across_warps=work.limits.is_slow_across_warps)
+
+    def _is_tree(self, scan: Node, plan: Plan, dim: Dim) -> bool:
+        """A tree also holds less of a costly state while it waits, and joins the prefix to fewer of its leaves."""
+        is_costly = self.work.cost >= shapes.COSTLY_COST and dim.run > 1 and dim.place == plan.rank - 1
+        pays = plan.kind == "split" and is_costly and self.work.limits.is_slow_across_warps
+        return dim.place is None or self.work.needs_tree(scan) or pays
