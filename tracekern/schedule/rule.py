@@ -69,16 +69,24 @@ class _Rule:
         return self.tiler.laid_out("looped", work.walked, extents, shapes.BULKY, warps=1, vector=1)
 
     def _own_lanes(self) -> Plan | None:
-        """Each lane folds alone, where columns are many, and have much work in common or lie across sectors."""
-        work, shape = self.work, shapes.OWN_LANES
-        if work.is_along_rows or work.whole > 1 or work.is_bulky or not work.is_single_pass:
+        """Each lane folds alone, where columns are many and are short, ragged or have much work in common."""
+        work, tiler, shape = self.work, self.tiler, shapes.OWN_LANES
+        if work.is_along_rows or work.whole > 1 or work.is_bulky:
             return None
+        vector = min(tiler.run(), 2) if work.traffic.is_partly_scalar and not work.has_trees else tiler.run()
+        width, order = shape.warps * WARP * vector, [*work.parallel, work.walked]
+        is_plain = not work.is_transposing and work.neighbours >= WARP and work.fills(width, times=4)
+        if is_plain and work.length * width <= max(tiler.capacity(shape), 4 * width) and not self.options.tile:
+            extents = work.held | tiler.spread(max(width, tiler.capacity(shape) // work.length))
+            return tiler.laid_out("persistent", work.walked, extents, shape, shape.warps, vector, order)
+        if not work.is_single_pass:
+            return None
+        if is_plain and work.length <= shapes.SHORT_COLUMN:  # a prefetch would load the last of few tiles twice
+            return replace(tiler.looped(shape, width, vector, order), prefetch=bool(self.options.prefetch))
         is_wide = work.bucket(work.order[0]) >= (4 * WARP if work.has_trees else 8)
         shares_work = work.row_work >= shapes.COSTLY_COST and is_wide and work.fills(2048)
-        is_ragged = work.is_ragged and not work.is_transposing and work.length > 2 * shape.elements
-        if not shares_work and not (is_ragged and work.neighbours >= 4 * WARP and work.fills(8 * WARP)):
-            return None
-        return self.tiler.looped(shape, shape.warps * WARP * self.tiler.run(), order=[*work.parallel, work.walked])
+        is_ragged = work.is_ragged and not work.is_transposing and work.neighbours >= 4 * WARP and work.fills(8 * WARP)
+        return tiler.looped(shape, width, vector, order) if shares_work or is_ragged else None
 
     def _trees(self) -> Plan | None:
         """Each round of a tree repeats the steps between threads, so a thread gets one long run, and few warps."""
@@ -151,9 +159,7 @@ class _Rule:
     def _persistent(self) -> Plan:
         room = max(1, self.tiler.capacity(shapes.LONGEST_PERSISTENT) // prod(self.work.held.values()))
         shape = shapes.BULKY if self.work.is_bulky else shapes.PERSISTENT
-        is_ragged = self.work.is_ragged and self.work.length <= 64 and self.work.fills(shapes.RAGGED_COLUMNS)
-        columns = shapes.RAGGED_COLUMNS if is_ragged else shapes.SPLIT_COLUMNS
-        return self.tiler.persistent(shape, min(self._width(columns), room))
+        return self.tiler.persistent(shape, min(self._width(shapes.SPLIT_COLUMNS), room))
 
     def _looped(self) -> Plan:
         work, width, vector, shape = self.work, self._width(shapes.COLUMNS), None, self._serial_shape()
@@ -187,6 +193,8 @@ class _Rule:
             vector = shapes.COSTLY_RUN
         elif shape is shapes.SPLIT_HOLDING_HEAVY and work.is_ragged and work.neighbours >= 512:
             shape, width = shapes.SPLIT_HOLDING_WIDE, self._width(shapes.RAGGED_COLUMNS)
+        elif shape is shapes.SPLIT_HOLDING_HEAVY and not is_line and sum(map(leaf_bytes, work.scans)) > 12:
+            shape = shapes.SPLIT_HOLDING_MANY_LEAVES
         if is_line and holds and work.scans and work.traffic.loaded_bytes >= 16:
             shape = shapes.SPLIT_HOLDING_LARGE
         return self.tiler.split(shape, width, vector, holds)

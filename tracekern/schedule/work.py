@@ -29,8 +29,10 @@ class Work:
         self.cost = sum(combines.cost(fold.detail.combine) for fold in self.ordered)
         self.is_bulky = self.cost >= combines.BULKY_COST
         self.has_trees = any(map(self.needs_tree, self.scans))
-        # Leaves are made and used up a few at a time, where loads are all in flight at once.
-        self.element_bytes = max(1, self.traffic.loaded_bytes, max(map(leaf_bytes, kernel.folds), default=0) // 2)
+        # Loads are all in flight at once. Leaves are made and used up a few at a time, except that a tree keeps them.
+        leaves = max(map(leaf_bytes, kernel.folds), default=0) // 2
+        kept = (leaf.dtype.itemsize for scan in self.scans for leaf in scan.operands if self.order[0] in leaf.axes)
+        self.element_bytes = max(1, self.traffic.loaded_bytes, leaves, sum(kept) * self.has_trees)
 
     def bucket(self, axis: Axis) -> int:
         return self.facts.bucket(axis.size)
