@@ -158,6 +158,10 @@ CALLS = {
     "segments": lambda a, x: tk.segment_reduce("mean", a * x, IDS, a.shape[1]),
     "checkpoint": lambda a, x: checkpoint(lambda a, x: fast_ema(a, x, 0).exp(), a, x, use_reentrant=False),
     "vmap": lambda a, x: torch.vmap(lambda a, x: fast_ema(a, x, 0))(a, x),
+    "jitted_in_the_graph": lambda a, x: tk.jit(lambda x: ema(a, x, 0), schedule=tk.Schedule("looped"))(x),
+    "default_argument": lambda a, x: tk.associative_scan(lambda p, q, c=a[0]: p + q + c, x, 0),
+    "func_grad": lambda a, x: torch.func.grad(lambda a: fast_ema(a, x, 0).square().sum())(a),
+    "autocast": lambda a, x: torch.autocast(DEVICE.type, torch.bfloat16)(lambda: applied(lambda x: a @ x.T, x))(),
     "jitted_itself": tk.jit(lambda a, x: ema(a, x, 0)),
 }
 
@@ -165,6 +169,27 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_calls(name):
     assert_same_training(compiled(CALLS[name]), CALLS[name], rand(5, 3), rand(5, 3))
+
+
+def test_modules_and_methods_as_arguments():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.offsets = nn.ParameterList([torch.rand(3), torch.rand(3)])
+            self.layers = nn.Sequential(nn.Linear(3, 3), nn.GELU())
+            self.fast = tk.jit(self.layers, schedule=tk.Schedule("looped"))
+
+        def combine(self, left, right):
+            return left + right + sum(self.offsets)
+
+        def forward(self, x):
+            return tk.associative_scan(self.combine, applied(self.layers, x) + self.fast(x), 0)
+
+    model = Model().to(DEVICE)
+    assert_same_training(compiled(model), model, rand(5, 3), parameters=list(model.parameters()))
+    with torch.inference_mode():
+        x = rand(5, 3)
+        assert_close(compiled(model)(x), model(x))
 
 
 def test_a_jitted_forward():
@@ -185,7 +210,10 @@ def test_tiles():
 
 def test_what_no_graph_can_hold_breaks_it():
     def step(a, x):
-        return torch.autograd.grad((fast_ema(a, x, 0, backend="ref") * fast_ema(a, x, 0)).sum(), a)
+        x = fast_ema(a, x, 0)
+        return torch.autograd.grad(
+            (tk.jit(ema)(a, x, 0, backend="ref") * fast_ema(a, x, 0, backend="ref").exp()).sum(), a
+        )
 
     args = rand(5), rand(5)
     assert_close(compiled(step, fullgraph=False)(*args), step(*args))

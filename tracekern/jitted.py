@@ -27,11 +27,27 @@ def _shared_cache(code: Any) -> Cache:
     return Cache()
 
 
-def _cache_for(fn: Any) -> Cache:
+def cache_for(fn: Any) -> Cache:
     """Shared by all functions with one body, so that jitting a fresh lambda on every call compiles once."""
     if not callable(fn):
         raise ArgumentError(f"expected a function, not a {type(fn).__name__}; options go by keyword")
     return _shared_cache(getattr(fn, "__code__", None) or fn.__class__)
+
+
+@functools.lru_cache(maxsize=256)
+def _targets_for(planning: Planning) -> dict[str | None, Target]:
+    return {name: Target(name, planning) for name in (None, *backends.NAMES)}
+
+
+@hidden_from_dynamo
+def _in_graph(fn: Any, name: str | None, schedule: Any, autotune: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """A call inside `torch.compile`. A function that was jitted there can outlast the graph."""
+    if not is_dynamo_compiling():
+        return jit(fn, backend=name, schedule=schedule, autotune=autotune)(*args, **kwargs)
+    from tracekern.embed.dynamo import call_in_graph  # slow to import
+
+    backend = kwargs.pop("backend", None) or name
+    return call_in_graph(fn, args, kwargs, backend, schedule, autotune)
 
 
 class Jitted:
@@ -44,10 +60,10 @@ class Jitted:
     ) -> None:
         if backend is not None:
             backends.check_name(backend)
-        self._cache = _cache_for(fn)
+        self._cache = cache_for(fn)
         functools.update_wrapper(self, fn, updated=())
         self.backend, self.planning = backend, Planning(schedule, autotune)
-        self._targets = {name: Target(name, self.planning) for name in (None, *backends.NAMES)}
+        self._targets = _targets_for(self.planning)
 
     @hidden_from_dynamo
     def __call__(self, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
@@ -57,10 +73,7 @@ class Jitted:
         elif backend not in backends.NAMES:
             backends.check_name(backend)
         if is_dynamo_compiling():
-            from tracekern.embed.dynamo import call_in_graph  # slow to import
-
-            target = self._targets[backend]
-            return call_in_graph(self._cache, fn, args, kwargs, target, target.key)
+            return _in_graph(fn, backend, self.planning.schedule, self.planning.autotune, *args, **kwargs)
         if _active() is not None:
             return fn(*args, **kwargs)
         if (inner_call := _on_shards()) is not None:
@@ -145,10 +158,12 @@ def jit(
     """
     if fn is None:
         return functools.partial(jit, backend=backend, schedule=schedule, autotune=autotune)
+    if is_dynamo_compiling():
+        return functools.partial(_in_graph, fn, backend, schedule, autotune)
     return (_Unbound if _takes_self(fn) else Jitted)(fn, backend, schedule, autotune)
 
 
 def make_graph(fn: Callable[..., Any]) -> Callable[..., Graph]:
     """A function that takes `fn`'s arguments and returns its graph."""
-    cache = _cache_for(fn)
+    cache = cache_for(fn)
     return lambda *args, **kwargs: cache.traced(fn, args, kwargs).trace.graph

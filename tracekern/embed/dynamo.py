@@ -6,17 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracekern.dispatch import Target
 from tracekern.embed.calls import Embedding
 from tracekern.embed.captures import Captures
 from tracekern.embed.mirror import Mirror
 from tracekern.errors import TracekernError, UnsupportedError
+from tracekern.jitted import cache_for
+from tracekern.schedule.planning import Planning
 from tracekern.torch_internals import disable_current_modes, dynamo, dynamo_comptime, dynamo_translator
 
 comptime = dynamo_comptime()
 _EMBEDDINGS: list[Embedding] = []
 
 
-def call_in_graph(cache: Any, fn: Any, args: Any, kwargs: Any, target: Any, options: str) -> Any:
+def call_in_graph(fn: Any, args: Any, kwargs: Any, backend: str | None, schedule: Any, autotune: bool) -> Any:
     embedding: Any = None
     number = tensors = embedding
     comptime(_prepare)  # which sets those three
@@ -32,9 +35,9 @@ def _prepare(context: Any) -> None:
     translator = dynamo_translator(context)
     variables, mirror = translator.symbolic_locals, Mirror(translator)
     try:
-        # Reading the options leaves a guard on them.
-        fn, args, kwargs, _ = (mirror(variables[name]) for name in ("fn", "args", "kwargs", "options"))
-        cache, target = (variables[name].realize().value for name in ("cache", "target"))
+        names = "fn", "args", "kwargs", "backend", "schedule", "autotune"
+        fn, args, kwargs, name, schedule, autotune = (mirror(variables[name]) for name in names)
+        cache, target = cache_for(fn), Target(name, Planning(schedule, autotune))
         if target.backend == "ref":
             raise UnsupportedError("the 'ref' backend runs the function as it is, which no op of a graph can")
         captures = Captures(mirror, fn, args, kwargs)
@@ -45,6 +48,7 @@ def _prepare(context: Any) -> None:
     except (TracekernError, NotImplementedError) as error:
         context.graph_break(f"tracekern: {error}")
     captures.guard()
+    Captures(mirror, None, (schedule,), {}).guard()
     _EMBEDDINGS.append(embedding)
     kinds = dynamo().variables
     variables["tensors"] = kinds.ListVariable(tensors)

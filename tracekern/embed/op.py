@@ -12,7 +12,7 @@ from tracekern.backends import Backend, Runner
 from tracekern.context import LOCK
 from tracekern.schedule.plan import VECTOR_BYTES
 from tracekern.schedule.planning import Planning
-from tracekern.torch_internals import allow_transforms, hidden_from_dynamo, storage_address
+from tracekern.torch_internals import allow_transforms, disable_autocast, hidden_from_dynamo, storage_address
 from tracekern.trace import Trace
 from tracekern.trace.primitives import LIBRARY
 
@@ -79,7 +79,8 @@ def _call(tensors: Sequence[Tensor], sizes: Sequence[int], key: str) -> list[Ten
             if len(call.runners) >= MAX_RUNNERS:
                 call.runners.clear()
             runner = call.runners[metadata] = call.bind(tensors, sizes)
-    with allow_transforms(), torch.no_grad():  # a combine or a tile's body that runs in PyTorch needs them
+    # A combine that runs in PyTorch is mapped by `vmap`, and the trace already holds autocast's casts.
+    with allow_transforms(), torch.no_grad(), disable_autocast():
         outputs = runner(tensors, call.floats)
     taken, results = set(map(storage_address, tensors)), []
     for x in outputs:  # an op's results are laid out as promised, and share no memory
