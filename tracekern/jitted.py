@@ -35,8 +35,8 @@ def cache_for(fn: Any) -> Cache:
 
 
 @functools.lru_cache(maxsize=256)
-def _targets_for(planning: Planning) -> dict[str | None, Target]:
-    return {name: Target(name, planning) for name in (None, *backends.NAMES)}
+def _targets_for(planning: Planning, names: tuple[str, ...]) -> dict[str | None, Target]:
+    return {name: Target(name, planning) for name in (None, *names)}
 
 
 @hidden_from_dynamo
@@ -63,7 +63,7 @@ class Jitted:
         self._cache = cache_for(fn)
         functools.update_wrapper(self, fn, updated=())
         self.backend, self.planning = backend, Planning(schedule, autotune)
-        self._targets = _targets_for(self.planning)
+        self._targets = _targets_for(self.planning, backends.NAMES)
 
     @hidden_from_dynamo
     def __call__(self, /, *args: Any, backend: str | None = None, **kwargs: Any) -> Any:
