@@ -52,6 +52,13 @@ def arithmetic(draft, x):
     return draft.expression(f"{x} {op} {y}", x.bound * y.bound if op == "*" else x.bound + y.bound, x.is_exact)
 
 
+def outer_product(draft, x):
+    """A new dim, as for the states of a selective scan."""
+    dim, sizes = draft.choose(*range(x.ndim + 1)), [draft.choose(size, (1,) * draft.calls) for size in x.sizes]
+    y = draft.input([*sizes[:dim], draft.size(draft.choose(3, 2, 4, 16)), *sizes[dim:]], x.dtype)
+    return draft.expression(f"{x}.unsqueeze({dim}) * {y}", x.bound * y.bound, x.is_exact)
+
+
 def scaled(draft, x):
     factor = draft.number() if draft.chance(0.4) else draft.choose(2, -3)
     return draft.expression(f"{x} * {factor} + 1", 3 * x.bound + 1, x.is_exact)
@@ -281,10 +288,10 @@ FOLDS = [_wrapping] * 7 + [_affine] * 6 + [_selection] * 2
 FOLDS += [_modular, _sum, _peak, _max_plus, _rotations, _unpacked_matrices, _matrices]
 
 
-def _fold(draft, x, dim):
+def _fold(draft, x, dim, folds=FOLDS):
     if x.length(dim) > (LONGEST_DIFFERENTIATED_LOOP if draft.has_gradients else LONGEST_LOOP):
         raise Rejected
-    return draft.choose(*FOLDS)(draft, x, dim)
+    return draft.choose(*folds)(draft, x, dim)
 
 
 def scan(draft, x):
@@ -354,23 +361,26 @@ def in_tiles(draft, x):
 # Segments and scatters
 
 
+def _named(draft, x, dim):
+    name, (x, bound) = draft.choose("sum", "sum", "max", "min", "mean"), _total(draft, _exact(x), dim)
+    like = {"sum": f"{x}.cumsum(0)", "mean": f"({x} / 2)"}.get(name, x.text)
+    return Fold(repr(name), [x], draft.expression(like, x.bound), bound)
+
+
 def segments(draft, x):
     if (dim := draft.dim(x)) > 0:
         x = draft.expression(f"{x}.movedim({dim}, 0)", x.bound, x.is_exact)
     count, is_sorted = draft.choose(5, 1, 2, 40, 300), not draft.chance(0.2)
     pattern = draft.choose("sorted", "skewed", "blocks") if is_sorted else "even"
     ids = draft.input(x.sizes[:1], draft.choose(torch.int64, torch.int32), 0, count - 1, pattern)
-    fold = _fold(draft, x, 0)
-    if fold.element_ndim or draft.chance(0.5):
-        name, (x, bound) = draft.choose("sum", "sum", "max", "min"), _total(draft, _exact(x), 0)
-        like = draft.expression(f"{x}.cumsum(0)" if name == "sum" else x.text, x.bound)
-        fold, init = Fold(repr(name), [x], like, bound), name != "sum" and "0"
-    else:
-        init = fold.init(draft, 0)
+    fold = _fold(draft, x, 0, FOLDS + [_named] * len(FOLDS))
+    if fold.element_ndim:
+        raise Rejected
+    init = fold.combine not in ("'sum'", "'mean'") and fold.init(draft, 0)
     options = _keywords(init=init, sorted=not is_sorted and "False")
     text = f"tk.segment_reduce({fold.combine}, {fold.xs}, {ids}, {count}{options}){fold.result}"
     like = f"{fold.like}.new_zeros({count}, *{fold.like}.shape[1:])"
-    return draft.expression(text, fold.bound, x.is_exact, like=like)
+    return draft.expression(text, fold.bound, x.is_exact and fold.combine != "'mean'", like=like)
 
 
 def scatter(draft, x):
@@ -379,13 +389,20 @@ def scatter(draft, x):
     base = draft.input([places if each == dim else size for each, size in enumerate(x.sizes)], x.dtype)
     if draft.chance(0.5):
         index = _indices(draft, [x.sizes[dim]], places)
-        return draft.expression(f"{base}.index_add({dim}, {index}, {x})", bound)
+        name = draft.choose("index_add", "index_copy")
+        return draft.expression(f"{base}.{name}({dim}, {index}, {x})", bound)
     name = draft.choose("sum", "amax", "amin")
     return draft.expression(f"{base}.scatter_reduce({dim}, {_indices(draft, x.sizes, places)}, {x}, {name!r})", bound)
 
 
 # Each appears as often as it is wanted. Segments and scatters are rare, since each takes several kernels.
-MAPS = [arithmetic] * 5 + [view] * 9 + [shifted] * 3 + [scaled, piecewise, choice, cast, joined, gathered] * 2
+MAPS = (
+    [arithmetic] * 5
+    + [outer_product] * 3
+    + [view] * 9
+    + [shifted] * 3
+    + [scaled, piecewise, choice, cast, joined, gathered] * 2
+)
 MAPS += [positions, rounded, rounded]
 FOLDINGS = [scan] * 11 + [named_scan] * 5 + [named_reduction] * 6 + [reduction] * 3 + [segments] * 2
 FOLDINGS += [scatter, in_tiles]
