@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/python examples/ema.py
 
 test: $(READY)
-	$(BIN)/python -m pytest -n logical --maxprocesses 12
+	$(BIN)/python -m pytest -n logical --maxprocesses 12 --maxschedchunk 2
 
 lint: $(READY)
 	$(BIN)/ruff check .
