@@ -71,6 +71,8 @@ class Rank:
             torch.autograd.backward(got, placed_weights)
             for ours, theirs in zip(placed, whole):
                 if theirs.requires_grad:
+                    if isinstance(ours, DTensor):  # a gradient that was gathered on the way would be replicated
+                        assert [x.is_shard() for x in ours.grad.placements] == [x.is_shard() for x in ours.placements]
                     self.assert_part_of(ours.grad, torch.zeros_like(theirs) if theirs.grad is None else theirs.grad)
         return results
 

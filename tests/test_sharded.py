@@ -55,13 +55,11 @@ def run_group(folder, size, device, backend, names):
 
     with ThreadPoolExecutor(size) as pool:
         processes = list(pool.map(start, range(size)))
-    assert not any(x.returncode for x in processes), "\n".join(x.stderr for x in processes)
-    outcomes = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
-    failures = [
-        f"rank {rank}, {name}: {why}" for rank, each in enumerate(outcomes) for name, why in each.items() if why
-    ]
+    outcomes = {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
+    failures = [f"rank {rank}, {name}: {why}" for rank, each in outcomes.items() for name, why in each.items() if why]
+    failures += [f"exit code {x.returncode}: {x.stderr}" for x in processes if x.returncode]
     assert not failures, "\n".join(failures)
-    assert all(list(each) == list(names) for each in outcomes)
+    assert [list(each) for each in outcomes.values()] == [list(names)] * size
 
 
 @pytest.mark.parametrize(("size", "names"), [(2, ON_TWO_RANKS), (4, ON_FOUR_RANKS)], ids=["2", "4"])

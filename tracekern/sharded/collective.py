@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
 
 from tracekern.errors import UnsupportedError
 
@@ -52,16 +54,23 @@ def _bytes(x: Tensor) -> Tensor:
     return x.as_strided([x.numel()], [1]).view(torch.uint8)
 
 
-class AlwaysGradient(torch.autograd.Function):
-    """The identity, whose gradient is zeros where autograd would have none."""
+def from_local(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:
+    """Contiguous. DTensor would infer strides from each rank's own shard, and then take other paths on other ranks."""
+    whole = torch.empty(shape, device="meta")
+    return DTensor.from_local(local.contiguous(), mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+class ToLocal(torch.autograd.Function):
+    """`to_local`, whose gradient looks alike on every rank. It is zeros where autograd would have none."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x
+    def forward(ctx: Any, x: DTensor, gradient_placements: Sequence[Placement]) -> Tensor:
+        ctx.layout = x.device_mesh, gradient_placements, x.shape
+        return x.to_local().detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
+    def backward(ctx: Any, gradient: Tensor) -> tuple[DTensor, None]:
+        return from_local(gradient, *ctx.layout), None
 
 
 class _After(torch.autograd.Function):

@@ -12,7 +12,7 @@ from tracekern.errors import ArgumentError, UnsupportedError
 from tracekern.jitted import jit
 from tracekern.operands import flatten_like, prepare
 from tracekern.sharded.captured import Captured, is_replicated, stand_in
-from tracekern.sharded.collective import AlwaysGradient
+from tracekern.sharded.collective import ToLocal, from_local
 from tracekern.tensors import tensors_in
 from tracekern.torch_internals import pytree
 
@@ -145,7 +145,7 @@ class Shards:
             Partial() if placement.is_replicate() and dim is not None else placement
             for placement, dim in zip(x.placements, self.sharded)
         ]
-        self.tensors.append(AlwaysGradient.apply(x.to_local(grad_placements=placements)))
+        self.tensors.append(ToLocal.apply(x, placements))
         return self.tensors[-1]
 
     def joined(self, local: Tensor, dims: Sequence[int | None]) -> DTensor:
@@ -154,8 +154,7 @@ class Shards:
         placements: list[Placement] = [
             Shard(dims.index(dim)) if dim is not None and dim in dims else Replicate() for dim in self.sharded
         ]
-        whole = torch.empty(shape, device="meta")
-        return DTensor.from_local(local, self.mesh, placements, shape=whole.shape, stride=whole.stride())
+        return from_local(local, self.mesh, placements, shape)
 
 
 def _mesh_of(operands: Sequence[Tensor], captured: Sequence[Tensor]) -> DeviceMesh:
