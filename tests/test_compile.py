@@ -23,6 +23,7 @@ fast_ema = tk.jit(ema)
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.compiler.reset()
+    torch.manual_seed(0)
 
 
 def rand(*shape):
@@ -38,7 +39,7 @@ def assert_same_training(fast, slow, *args, parameters=()):
         result = fn(*args)
         return result, torch.autograd.grad(result.square().sum(), [*args, *parameters], allow_unused=True)
 
-    assert_close(outcome(fast), outcome(slow))
+    assert_close(outcome(fast), outcome(slow), rtol=1e-5, atol=1e-5)  # Inductor sums in its own order
 
 
 class Layer(nn.Module):

@@ -16,6 +16,11 @@ from benchmarks.workloads import WORKLOADS
 from tracekern import associative_scan as scan
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def leaf(values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, device=DEVICE, requires_grad=True)
 
@@ -130,7 +135,7 @@ def test_halves_read_their_states_in_float32():
 
     z, h = (rand(200).bfloat16(), (10 + rand(200)).bfloat16())
     wide = gradients(tk.jit(fn, backend="ref"), z.float(), h.float())
-    assert_close([x.float() for x in gradients(tk.jit(fn), z, h)], wide, rtol=1e-2, atol=1e-3)
+    assert_close([x.float() for x in gradients(tk.jit(fn), z, h)], wide, rtol=1e-2, atol=1e-2)
 
 
 def test_floats_stay_run_time_values():

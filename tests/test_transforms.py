@@ -149,6 +149,39 @@ def test_direct_calls_under_transforms():
     assert_close(TRANSFORMS["per_example_grad"](captured)(A, X), expected(captured, "per_example_grad"))
 
 
+def test_a_batching_rule_that_needs_plain_sizes():
+    fn = vmap(grad(lambda x: x.index_select(0, x.argsort()).cumsum(0).square().sum()))
+    for x in (X, X[:2, :4].contiguous()):
+        assert_close(tk.jit(fn)(x), fn(x))
+
+
+def test_an_argument_that_cannot_require_a_gradient():
+    def fn(logits, weights):
+        return torch.nn.functional.cross_entropy(logits, logits.argmin(-1), weights)
+
+    assert_close(grad(tk.jit(fn))(X, A[0]), grad(fn)(X, A[0]))
+
+
+def test_gradients_reach_through_vmap_to_autograd():
+    def stopped(x):
+        with torch.no_grad():
+            scale = x * 2
+        return (x * scale).cumsum(0)
+
+    fn, x = vmap(tk.jit(stopped)), X.clone().requires_grad_()
+    fn(X)
+    assert_close(*(torch.autograd.grad(each(x).sum(), x) for each in (fn, vmap(stopped))))
+
+
+def test_numbers_beside_batched_scalars(kernel_backend):
+    def fn(x, gain):
+        return gain * (1 + x.sum()) - gain / x[0]
+
+    for gain in (0.1, 0.3):
+        for name in ("eager", kernel_backend):
+            assert_close(tk.jit(vmap(fn, (0, None)), backend=name)(X, gain), vmap(fn, (0, None))(X, gain))
+
+
 def test_a_result_that_is_not_batched():
     fn = tk.jit(lambda a, x: (a.cumsum(0), x.cumsum(0) * a.shape[0]))
     assert_close(vmap(fn, (0, None), (0, None))(A, X[0]), (A.cumsum(1), X[0].cumsum(0) * 5))

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracekern.torch_internals import are_transforms_active, is_forward_mode, pytree
+from tracekern.torch_internals import (
+    are_transforms_active,
+    get_unwrapped,
+    is_forward_mode,
+    is_functorch_wrapped_tensor,
+    pytree,
+)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -23,10 +29,15 @@ def resolved(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().resolve_conj()
 
 
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether it requires a gradient, at any level of torch.func's transforms."""
+    return tensor.requires_grad or (is_functorch_wrapped_tensor(tensor) and is_tracked(get_unwrapped(tensor)))
+
+
 def may_be_differentiated(tensors: Iterable[Tensor]) -> bool:
     """Under a transform or in forward mode, a tensor does not tell."""
-    is_tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    return is_tracked or are_transforms_active() or is_forward_mode()
+    requires_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return requires_grad or are_transforms_active() or is_forward_mode()
 
 
 def shown(shape: Sequence[int]) -> tuple[int, ...]:

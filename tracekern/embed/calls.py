@@ -11,7 +11,7 @@ from tracekern.backends import Backend
 from tracekern.dispatch import Cache, Target, Traced, under_autograd
 from tracekern.embed.op import CALL, has_strides, key_for
 from tracekern.errors import TraceError, UnsupportedError
-from tracekern.tensors import resolved
+from tracekern.tensors import is_tracked, resolved
 from tracekern.torch_internals import FakeTensorMode, disable_current_modes, present_value, suspend_transforms
 from tracekern.trace.signature import reached
 from tracekern.trace.symbols import describe, free_values
@@ -21,7 +21,7 @@ from tracekern.trace.walk import Walk
 def stand_in(x: Tensor) -> Tensor:
     """A tensor like `x`, with plain sizes and no memory."""
     shape, strides = ([*map(present_value, each)] for each in (x.shape, x.stride()))
-    dtype, device, requires_grad = x.dtype, x.device, x.requires_grad
+    dtype, device, requires_grad = x.dtype, x.device, is_tracked(x)
     with disable_current_modes(), suspend_transforms(), FakeTensorMode():
         return torch.empty_strided(shape, strides, dtype=dtype, device=device, requires_grad=requires_grad)
 

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from tracekern.errors import ArgumentError, TraceError
 from tracekern.size_limits import check_rank
+from tracekern.tensors import is_tracked
 from tracekern.torch_internals import (
     FakeTensor,
     are_transforms_active,
@@ -41,7 +42,7 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 
 def _unusual_address(tensor: torch.Tensor, settings: Ambient) -> Hashable:
-    return None if settings.transformed else (tensor.data_ptr() & 15, has_tangent(tensor))
+    return is_tracked(tensor) if settings.transformed else (tensor.data_ptr() & 15, has_tangent(tensor))
 
 
 def _aliases(*tensors: torch.Tensor) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import sympy
 import torch
 
+from tracekern.tensors import is_tracked
 from tracekern.torch_internals import (
     SYMPY_INTERP,
     DimDynamic,
@@ -47,7 +48,7 @@ def describe(tensors: Sequence[torch.Tensor]) -> tuple[tuple[Layout, ...], list[
         for stride, dim in sorted((strides[d], d) for d, size in enumerate(shape) if size > 1 and 0 not in shape):
             pattern.append((dim, known.get(stride, FREE)))
             known.setdefault(stride * shape[dim], (dim,))
-        layouts.append(Layout(tensor.dtype, tensor.device, tensor.requires_grad, sizes, tuple(pattern)))
+        layouts.append(Layout(tensor.dtype, tensor.device, is_tracked(tensor), sizes, tuple(pattern)))
     return tuple(layouts), free_values(layouts, tensors)
 
 
@@ -62,7 +63,8 @@ def free_values(layouts: Sequence[Layout], tensors: Sequence[torch.Tensor]) -> l
 class Symbols:
     """The symbols of one trace. `ints` are in the order of `describe`'s values."""
 
-    def __init__(self) -> None:
+    def __init__(self, static_sizes: bool = False) -> None:
+        self.static_sizes = static_sizes
         self.env = ShapeEnv(duck_shape=False, allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.mode = FakeTensorMode(shape_env=self.env)
         self.ints: list[sympy.Symbol] = []
@@ -73,7 +75,8 @@ class Symbols:
     def new_int(self, value: int) -> Any:
         source = constant_source(f"size{len(self.ints)}")
         self.ints.append(self.env.create_symbol(value, source, DimDynamic.DYNAMIC))
-        return self.env.create_symintnode(self.ints[-1], hint=value)
+        size = self.env.create_symintnode(self.ints[-1], hint=value)
+        return int(size) if self.static_sizes else size  # `int` leaves a guard
 
     def new_tile_size(self, block: int) -> Any:
         """A size that differs from tile to tile. It never replaces one of `ints`, even where a guard equates them."""

@@ -16,7 +16,7 @@ from tracekern.autodiff.named import UNDER_TRANSFORMS
 from tracekern.context import ReadOnlyInputs, Scope, evaluating
 from tracekern.errors import TraceError, TracekernError, explained, raised_at, user_location, value_dependence
 from tracekern.size_limits import TooLargeError, check_op_count, check_rank
-from tracekern.tensors import is_continuous, resolved
+from tracekern.tensors import resolved
 from tracekern.tiles.outline import outline_bodies
 from tracekern.torch_internals import (
     DataDependentOutputException,
@@ -43,6 +43,9 @@ from tracekern.trace.signature import Signature, ambient
 from tracekern.trace.symbols import Symbols, describe
 from tracekern.trace.walk import Walk
 
+# How an op or a rule for `vmap` fails if it predates symbolic sizes.
+_WANTS_PLAIN_SIZES = ("Expected IntList", "with symbolic sizes", "only concrete integers")
+
 
 @dataclass(frozen=True)
 class Call:
@@ -57,12 +60,16 @@ class Call:
 
 
 def make_trace(call: Call) -> Trace:
-    """Every float stays symbolic, unless the function turns out to need its value."""
+    """Every float and size stays symbolic, unless the function turns out to need its value."""
+    static_sizes = False
     pinned = {position for position, x in enumerate(call.floats) if not math.isfinite(x)}
     while True:
         try:
-            trace = _Tracer(call, pinned).run()
+            trace = _Tracer(call, pinned, static_sizes).run()
         except TracekernError as error:
+            if not static_sizes and any(text in error.message for text in _WANTS_PLAIN_SIZES):
+                static_sizes = True
+                continue
             if len(pinned) == len(call.floats) or isinstance(error, TooLargeError):
                 raise
             pinned = set(range(len(call.floats)))  # something may accept only a real float
@@ -73,15 +80,13 @@ def make_trace(call: Call) -> Trace:
 
 
 class _Tracer:
-    def __init__(self, call: Call, pinned: set[int]) -> None:
-        self.call, self.pinned, self.symbols = call, pinned, Symbols()
+    def __init__(self, call: Call, pinned: set[int], static_sizes: bool) -> None:
+        self.call, self.pinned, self.symbols = call, pinned, Symbols(static_sizes)
         self.grad_enabled = torch.is_grad_enabled()
         settings = ambient()
         self.transformed = settings.transformed or settings.forward_mode
         self.forward_mode = settings.forward_mode
         self.layouts, self.ints = describe([resolved(x) for x in call.tensors])
-        if settings.transformed:  # under `vmap`, a tensor does not tell whether it needs a gradient
-            self.layouts = tuple(x._replace(requires_grad=is_continuous(x.dtype)) for x in self.layouts)
         self.outputs: list[torch.Tensor] = []
 
     def run(self) -> Trace:

@@ -63,7 +63,8 @@ def _same_values(site: Site, x: Value, *args: Any, **options: Any) -> Value:
 
 @rule("_to_copy")
 def _convert(site: Site, x: Value, **options: Any) -> Value:
-    if site.result.device != site.args[0].device:
+    # `vmap` converts a number with this op too.
+    if isinstance(x, Value) and site.result.device != site.args[0].device:
         raise site.unsupported(f"it moves a tensor to {site.result.device}; do that outside the function")
     return x
 
