@@ -139,19 +139,18 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 def legacy_vmap(function: Any, tensors: Any) -> list[torch.Tensor | None]:
     """`function(*tensors)` by `torch.vmap`, for the older batched tensors that `is_grads_batched` makes."""
-    level = torch._C._vmapmode_decrement_nesting() + 1
-    try:
-        dims = tuple(0 if x is not None and is_legacy_batched(x) else None for x in tensors)
-        plain = [x if dim is None else torch._remove_batch_dim(x, level, 0, 0) for x, dim in zip(tensors, dims)]
-        results: list[Any] = []
+    dims = tuple(0 if x is not None and is_legacy_batched(x) else None for x in tensors)
+    # Only the tensor knows its level: on CUDA, a backward does not run on the thread that counts them.
+    sample = tensors[dims.index(0)]
+    level = next((n for n in range(1, 64) if not is_legacy_batched(torch._remove_batch_dim(sample, n, 1, 0))), 1)
+    plain = [x if dim is None else torch._remove_batch_dim(x, level, 1, 0) for x, dim in zip(tensors, dims)]
+    results: list[Any] = []
 
-        def present(*tensors: Any) -> list[torch.Tensor]:
-            results.extend(function(*tensors))
-            return [x for x in results if x is not None]
+    def present(*tensors: Any) -> list[torch.Tensor]:
+        results.extend(function(*tensors))
+        return [x for x in results if x is not None]
 
-        batched = iter(torch.vmap(present, dims)(*plain))
-    finally:
-        torch._C._vmapmode_increment_nesting()
+    batched = iter(torch.vmap(present, dims)(*plain))
     return [None if x is None else torch._add_batch_dim(next(batched), 0, level) for x in results]
 
 
