@@ -202,7 +202,7 @@ def test_bad_arguments(options, message):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_the_memory_accesses_of_a_huge_combine_on_triton(dtype, device, monkeypatch):
-    monkeypatch.setattr("tracekern.backends.triton.emit_memory.MOST_COMBINE_OPS_WITH_LAYOUTS", 0)
+    monkeypatch.setattr("tracekern.backends.triton.emit_memory.MOST_OPS_WITH_LAYOUTS", 0)
     x = (torch.eye(2) + 0.1 * randn(37, 2, 2)).to(device, dtype)
     fn = tk.jit(lambda x: products(x), backend="triton", schedule=tk.Schedule("split", tile=8, radix=2))
     assert "tl.load" not in fn.lower(x).source

@@ -19,6 +19,18 @@ def test_a_scan_beside_a_wider_value(kernel_backend):
     assert torch.equal(fn(x, y), scaled_rows(x, y))
 
 
+def test_an_ordered_reduction_beside_a_wider_value(kernel_backend):
+    """Triton's scan took its carry from the wrong lane where lower lanes held copies."""
+
+    def fn(a, b, y):
+        total = tk.reduce(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (a | 1, b), 1, keepdim=True)[1]
+        return tk.cumsum(total, 0, reverse=True).unsqueeze(2) * y
+
+    a, b = torch.randint(1, 999, (2, 2, 19), generator=torch.Generator().manual_seed(0), dtype=torch.int32).to(DEVICE)
+    y, fast = torch.arange(1, 4, dtype=torch.int32, device=DEVICE), tk.jit(fn, backend=kernel_backend)
+    assert torch.equal(fast(a, b, y), fast(a, b, y, backend="ref"))
+
+
 @pytest.mark.parametrize("backend", GPU_BACKENDS)
 def test_a_split_kernel_leads_by_no_more_than_its_tiles(backend):
     fn = tk.jit(lambda x: x.log_softmax(0), backend=require(backend), schedule=tk.Schedule("split", tile=2))

@@ -124,7 +124,7 @@ class Leaves:
 
 
 class TreeLeaves(Leaves):
-    """Scans as a tree, in either direction, and also gives the state before each position."""
+    """Folds as a tree, in either direction. A scan also gives the state before each position."""
 
     @property
     def prefix_dims(self) -> tuple[Dim, ...]:
@@ -133,12 +133,16 @@ class TreeLeaves(Leaves):
     @cached_property
     def _tree(self) -> tuple[Runs, Butterfly | Scanned]:
         b, how, dim = self.builder, self.fold.detail, self.dim
-        present = self.present if how.reverse else b.constant(True, torch.bool)
+        present = self.present if how.reverse or self.fold.op == "reduce" else b.constant(True, torch.bool)
         combine, leaves = _without_padding(b, how.combine, self.values, present)
         steps = Steps(b, combine, how.reverse)
         runs = Runs(steps, leaves, dim)
-        is_scanned = b.plan.scans_across_warps and dim.warps > 1 and dim.place == b.plan.rank - 1
+        is_last_of_all = dim.place == len(self.dims) - 1 == b.plan.rank - 1
+        is_scanned = b.plan.scans_across_warps and dim.warps > 1 and is_last_of_all
         return runs, (Scanned if is_scanned else Butterfly)(steps, runs.totals, top_of(dim))
+
+    def total(self) -> list[Value]:
+        return [*self._tree[1].total()[: len(self.values)]]
 
     def located_total(self, will_scan: bool) -> tuple[Sequence[Value], Value]:
         totals, mask = self._tree[1].located_total()

@@ -18,6 +18,8 @@ from tracekern.schedule.plan import Dim
 Element = Sequence[Value]  # one value for each leaf
 States = tuple[Element, Element, Element]  # after each position, before each, and after the whole tile
 
+MOST_LOCATED_LEAVES = 4
+
 
 def top_of(dim: Dim) -> Dim:
     """One position for each run."""
@@ -101,8 +103,11 @@ class Butterfly:
             self._levels.append((2 * distance, is_later, earlier))
         self._totals = leaves
 
+    def total(self) -> Element:
+        return _leafwise(self._steps.b, "uniform", self._totals, self._dim, "total")
+
     def located_total(self) -> tuple[Element, Value]:
-        return _leafwise(self._steps.b, "uniform", self._totals, self._dim, "total"), self._steps.b.all([])
+        return self.total(), self._steps.b.all([])
 
     def states(self, prefix: Element, is_missing: Value) -> States:
         steps, b = self._steps, self._steps.b
@@ -127,8 +132,13 @@ class Scanned:
             return values
         return _leafwise(self._steps.b, "move", values, self._dim, name, flip=self._steps.reverse, step=step)
 
+    def total(self) -> Element:
+        return self._totals
+
     def located_total(self) -> tuple[Element, Value]:
         b = self._steps.b
+        if len(self._totals) > MOST_LOCATED_LEAVES:  # each takes registers for an address
+            return self._totals, b.all([])
         return self._scanned, named(b.op("eq", b.arange(self._dim), self._dim.extent - 1), "is_last")
 
     def states(self, prefix: Element, is_missing: Value) -> States:

@@ -25,6 +25,7 @@ class Limits:
     has_dot: bool = False
     copies_small_values: bool = False  # across threads, and then tests only one copy in a loop's condition
     is_slow_across_warps: bool = False  # except in its own scan
+    scans_only_whole_tiles: bool = False  # its scan reads the wrong lane where lanes hold copies of the operand
     rearranges: bool = False  # a tile by itself, to suit an access that lies another way in memory
     outer_dims_ascend: bool = False  # after a tile's last dim, threads go to its first rather than its last but one
 
@@ -65,12 +66,13 @@ class Plan:
     registers: int | None = None  # the most for a thread
     is_small: bool = False  # a launch takes longer than its work, so one kernel serves all remainders
     streams: bool = False  # its loads leave the cache to what it scatters into
+    fences_loads: bool = False  # all of a tile's loads start before any is used
     radix: int = 0
     levels: int = 0
     lead: int = 0
     least_polled: int = 1  # words in one poll of a board
     products: Mapping[Node, torch.dtype] = field(default_factory=dict)  # sums that matrix units do, and on what dtype
-    trees: frozenset[Node] = frozenset()  # scans that go as a tree, and not through the backend's own scan
+    trees: frozenset[Node] = frozenset()  # folds that go as a tree, and not through the backend's own scan
     scans_across_warps: bool = False  # whether trees leave that to the backend's own scan
     guides: frozenset[Node] = frozenset()  # loads that are repeated over the whole tile
 

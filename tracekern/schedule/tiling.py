@@ -15,7 +15,7 @@ from tracekern.schedule.guides import guiding_loads
 from tracekern.schedule.layout import lay_out
 from tracekern.schedule.options import Kind, Schedule
 from tracekern.schedule.passes import passes
-from tracekern.schedule.plan import VECTOR_BYTES, WARP, Dim, Plan
+from tracekern.schedule.plan import VECTOR_BYTES, WARP, Plan
 from tracekern.schedule.shapes import Shape
 from tracekern.schedule.work import Work
 
@@ -68,8 +68,17 @@ class Tiler:
         lead = 0 if holds else min(tiles, shapes.LEAD_BYTES // (gaps * tile_bytes))
         lead = lead if self.options.lead is None else self.options.lead
         least_polled = plan.threads if work.limits.copies_small_values else 1
-        registers = shapes.COSTLY_REGISTERS if plan.trees and not work.has_trees and plan.warps == 4 else None
-        return replace(plan, registers=registers, radix=radix, levels=levels, lead=lead, least_polled=least_polled)
+        is_capped = plan.trees and plan.rank == 1 and plan.warps == 4 and holds and not work.has_trees
+        registers = shapes.WAITING_REGISTERS if is_capped else None
+        return replace(
+            plan,
+            fences_loads=shapes.HOLD and holds and work.cost >= shapes.COSTLY_COST,
+            registers=registers,
+            radix=radix,
+            levels=levels,
+            lead=lead,
+            least_polled=least_polled,
+        )
 
     def _tiled(self, kind: Kind, shape: Shape, width: int, vector: int | None, order: Sequence[Axis] = ()) -> Plan:
         work, extents = self.work, self.spread(width)
@@ -107,14 +116,19 @@ class Tiler:
             order, vector, outer_run = list(dict.fromkeys([across, walked, *order])), 1, 2
         dims = lay_out(order, extents, folded, walked, warps, vector, work.limits.outer_dims_ascend, outer_run)
         plan = Plan(kind, dims, walked, prod(dim.warps for dim in dims.values()))
-        trees = frozenset(scan for scan in work.scans if self._is_tree(scan, plan, dims[scan.detail.axis]))
+        trees = frozenset(fold for fold in work.ordered if self._is_tree(fold, plan))
         if not trees:
             return plan
         guides = guiding_loads(work.kernel, dims)
         return replace(plan, trees=trees, guides=guides, scans_across_warps=work.limits.is_slow_across_warps)
 
-    def _is_tree(self, scan: Node, plan: Plan, dim: Dim) -> bool:
-        """A tree also holds less of a costly state while it waits, and joins the prefix to fewer of its leaves."""
-        is_costly = self.work.cost >= shapes.COSTLY_COST and dim.run > 1 and dim.place == plan.rank - 1
-        pays = plan.kind == "split" and is_costly and self.work.limits.is_slow_across_warps
-        return dim.place is None or self.work.needs_tree(scan) or pays
+    def _is_tree(self, fold: Node, plan: Plan) -> bool:
+        work, dim = self.work, plan.dims[fold.detail.axis]
+        is_narrow = any(each.place is not None and axis not in fold.span for axis, each in plan.dims.items())
+        if is_narrow and work.limits.scans_only_whole_tiles:
+            return True
+        if fold.op == "reduce":
+            return False
+        # A tree has less left to do once a late prefix comes, and the thread that has the total can publish it.
+        is_late = plan.kind == "split" and plan.rank == 1 and dim.run > 1 and len(fold.operands) > 1
+        return dim.place is None or work.needs_tree(fold) or (is_late and work.limits.is_slow_across_warps)

@@ -56,6 +56,12 @@ class Traffic:
         self.is_scalar = all(
             vector_of(access, axis, 2, facts) == 1 for access in heavy for axis in self.fastest_first[:1]
         )
+        # The axes along which the accesses that span the two main ones are contiguous. Two of them make a transpose.
+        self.grains = {
+            min(steps[each], key=steps[each].__getitem__)
+            for each in heavy
+            if steps[each].keys() >= {*self.contiguous[:2]} and steps[each]
+        }
         self.is_partly_scalar = any(
             all(vector_of(access, axis, 2, facts) == 1 for axis in self.contiguous) for access in heavy
         )

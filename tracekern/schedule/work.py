@@ -86,7 +86,7 @@ class Work:
 
     @property
     def is_transposing(self) -> bool:
-        return self.walked in self.traffic.contiguous and not set(self.parallel).isdisjoint(self.traffic.contiguous)
+        return self.walked in self.traffic.grains and not self.traffic.grains.isdisjoint(self.parallel)
 
     @property
     def is_crosswise(self) -> bool:

@@ -27,6 +27,7 @@ class TritonBackend(KernelBackend):
         has_dot=True,
         copies_small_values=True,
         is_slow_across_warps=True,
+        scans_only_whole_tiles=True,
         rearranges=True,
         outer_dims_ascend=triton.__version__.startswith("3.6."),
     )
