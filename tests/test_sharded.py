@@ -15,7 +15,6 @@ from cases_sharded import CASES, Rank
 from conftest import in_new_process
 
 PATIENCE = timedelta(seconds=120)
-# None of these uses DTensor's own gather, which gloo cannot do for CUDA tensors.
 ON_KERNELS = [
     "both_directions",
     "init_exclusive_and_reset",
@@ -34,6 +33,10 @@ ON_TWO_RANKS = [name for name in CASES if name not in ON_FOUR_RANKS]
 def run_rank(rank, size, folder, device, backend, names):
     """Stops at a failure, after which the ranks may be out of step."""
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=PATIENCE)
+    # No case needs DTensor to move shards, which would cost traffic, and which gloo cannot do for CUDA tensors.
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for op in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"):
+        library.impl(op, lambda *_, op=op: pytest.fail(f"DTensor ran {op}"), device.upper())
     context, outcomes = Rank(device, backend), {}
     for name in names:
         torch.manual_seed(0)
