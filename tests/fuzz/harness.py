@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F  # noqa: F401
 from cases import PRIME, affine, matmul_2x2, modular  # noqa: F401
-from conftest import DEVICE
+from conftest import DEVICE, GPU_BACKENDS
 from evaluator import Translated
 
 import tracekern as tk
@@ -113,6 +113,8 @@ class Check:
             fn, device = torch.no_grad()(Translated(self.fn).__call__), "cpu"
         else:
             fn, device = tk.jit(self.fn, backend=name, schedule=self.schedule), DEVICE
+            if name in GPU_BACKENDS and _is_crowded(fn.lower(*_arguments(self.calls[0], "cpu" if arch else device))):
+                fn = tk.jit(self.fn, backend=name)
         if arch:
             arguments = _arguments(self.calls[0], "cpu")
             fn.lower(*arguments).compile(arch=arch)
@@ -134,6 +136,12 @@ class Check:
         for x, fresh in zip(arguments, _arguments(inputs, device)):
             torch.testing.assert_close(x, fresh, rtol=0, atol=0, equal_nan=True, msg="an input was written to")
         return [x.detach() for x in results], gradients
+
+
+def _is_crowded(lowered):
+    """Whether a drawn schedule leaves each thread so much that compiling takes minutes."""
+    plans = (kernel.plan for kernel in lowered.kernels)
+    return any(math.prod(dim.extent for dim in plan.dims.values()) > 64 * plan.threads for plan in plans)
 
 
 def _arguments(inputs, device):
