@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from cases import affine
 from conftest import DEVICE, GPU_BACKENDS, require
 
 import tracekern as tk
@@ -23,7 +24,7 @@ def test_an_ordered_reduction_beside_a_wider_value(kernel_backend):
     """Triton's scan took its carry from the wrong lane where lower lanes held copies."""
 
     def fn(a, b, y):
-        total = tk.reduce(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (a | 1, b), 1, keepdim=True)[1]
+        total = tk.reduce(affine, (a | 1, b), 1, keepdim=True)[1]
         return tk.cumsum(total, 0, reverse=True).unsqueeze(2) * y
 
     a, b = torch.randint(1, 999, (2, 2, 19), generator=torch.Generator().manual_seed(0), dtype=torch.int32).to(DEVICE)
@@ -36,3 +37,34 @@ def test_a_split_kernel_leads_by_no_more_than_its_tiles(backend):
     fn = tk.jit(lambda x: x.log_softmax(0), backend=require(backend), schedule=tk.Schedule("split", tile=2))
     (kernel,) = fn.lower(torch.ones(16, 8)).kernels
     assert kernel.plan.lead <= 16 * 8 // 2
+
+
+def test_a_split_total_that_is_never_used(kernel_backend):
+    """Triton 3.6 crashed on the loop that waits for it."""
+    fn = tk.jit(lambda x: x.all() | torch.ones_like(x[0]), backend=kernel_backend, schedule=tk.Schedule("split", 128))
+    x = torch.zeros(200, dtype=torch.bool, device=DEVICE)
+    fn.lower(x).compile()
+    assert fn(x)
+
+
+def test_bytes_that_change_lanes(kernel_backend):
+    """Triton 3.6 packed four to a word, and put some in the wrong place."""
+
+    def fn(table, index, ids, signs):
+        rows = table.gather(2, index).movedim(2, 0)
+        return tk.segment_reduce(affine, (signs, rows), ids, 300, init=(1, 2))[1]
+
+    torch.manual_seed(0)
+    table = torch.randint(5, (400, 32, 2), dtype=torch.uint8).permute(2, 1, 0)
+    index, ids = torch.randint(400, (2, 32, 37)), torch.randint(300, (37,), dtype=torch.int32).sort()[0]
+    arguments = [x.to(DEVICE) for x in (table, index, ids, torch.randint(-1, 2, (37, 2, 32), dtype=torch.int8))]
+    fast = tk.jit(fn, backend=kernel_backend, schedule=tk.Schedule("split", 128, 4, vector=2, radix=2, lead=1))
+    assert torch.equal(fast(*arguments), fast(*arguments, backend="eager"))
+
+
+def test_a_reverse_scan_of_odd_rows_loads_each_input_once():
+    """A load for each position of a run took Triton 3.6 minutes to lay out."""
+    schedule = tk.Schedule("looped", tile=64, width=4, warps=1, prefetch=False)
+    fn = tk.jit(lambda x: tk.cumsum(x.cumsum(1), 1, reverse=True), backend=require("triton"), schedule=schedule)
+    source = fn.lower(torch.ones(5, 129)).source
+    assert "runs.load_scalars(" in source and "runs.load(" not in source

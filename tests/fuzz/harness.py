@@ -113,7 +113,7 @@ class Check:
             fn, device = torch.no_grad()(Translated(self.fn).__call__), "cpu"
         else:
             fn, device = tk.jit(self.fn, backend=name, schedule=self.schedule), DEVICE
-            if name in GPU_BACKENDS and _is_crowded(fn.lower(*_arguments(self.calls[0], "cpu" if arch else device))):
+            if name in GPU_BACKENDS and _is_crowded(fn, _arguments(self.calls[0], "cpu" if arch else device)):
                 fn = tk.jit(self.fn, backend=name)
         if arch:
             arguments = _arguments(self.calls[0], "cpu")
@@ -138,9 +138,12 @@ class Check:
         return [x.detach() for x in results], gradients
 
 
-def _is_crowded(lowered):
-    """Whether a drawn schedule leaves each thread so much that compiling takes minutes."""
-    plans = (kernel.plan for kernel in lowered.kernels)
+def _is_crowded(fn, arguments):
+    """Whether a drawn schedule leaves each thread so much that it is refused, or takes minutes to compile."""
+    try:
+        plans = [kernel.plan for kernel in fn.lower(*arguments).kernels]
+    except tk.UnsupportedError as error:
+        return "would need a tile of" in str(error)
     return any(math.prod(dim.extent for dim in plan.dims.values()) > 64 * plan.threads for plan in plans)
 
 

@@ -231,7 +231,9 @@ def _modular(draft, x, dim):
 
 def _unpacked_matrices(draft, x, dim):
     a, b = _int_maps(draft, x)
-    return Fold("matmul_2x2", [f"{a} * {b} + 1", a, b, 1], b, 2**31, f"[{draft.choose(0, 1, 3)}]")
+    # The number makes the leaves int64, and maps that wrap at two widths would not be associative.
+    result = f"[{draft.choose(0, 1, 3)}].to({b.dtype})"
+    return Fold("matmul_2x2", [f"{a} * {b} + 1", a, b, 1], b, 2**31, result)
 
 
 def _matrices(draft, x, dim):
@@ -352,7 +354,7 @@ def in_tiles(draft, x):
     if x.samples[0].numel() > 50 * prod(block):  # the reference runs each tile on its own
         raise Rejected
     body = draft.choose(
-        f"{{0}}.cumsum({dim})", f"tk.cumsum({{0}}, {dim}, reverse=True)", f"{{0}} - {{0}}.sum({dim}, keepdim=True)"
+        f"{{0}}.cumsum({dim})", f"tk.cumsum({{0}}, {dim}, reverse=True)", f"{{0}} + {{0}}.sum({dim}, keepdim=True)"
     )
     text = f"tk.tile_map(lambda rows, columns: {body.format(f'{x}[rows, columns]')}, {x}.shape, block={block})"
     return draft.expression(text, x.bound * 65, x.is_exact, like=f"{x}.cumsum(0)")

@@ -64,4 +64,3 @@ LEAD_BYTES = 4 << 20  # far enough for a prefix to be ready, and near enough for
 LONGEST_CACHED_ROW = 4 << 20
 SMALL = 1 << 17  # elements, which take less time than a launch
 HALF_RESIDENT_BYTES = 64 << 10  # of a tile, for a block that has half of a multiprocessor's registers
-HOLD = True

@@ -72,7 +72,7 @@ class Tiler:
         registers = shapes.WAITING_REGISTERS if is_capped else None
         return replace(
             plan,
-            fences_loads=shapes.HOLD and holds and work.cost >= shapes.COSTLY_COST,
+            fences_loads=holds and work.cost >= shapes.COSTLY_COST,
             registers=registers,
             radix=radix,
             levels=levels,

@@ -1,5 +1,6 @@
 """The Triton backend. CPU tensors go through Triton's interpreter."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from triton.compiler import ASTSource
 from tracekern.backends.gpu import KernelBackend, Launcher, load_module
 from tracekern.backends.triton.emit import TritonWriter
 from tracekern.backends.triton.interpreter import interpreted
+from tracekern.backends.triton.repairs import with_bytes_moved_as_words
 from tracekern.lower.program import TileProgram
 from tracekern.program import Launch, MachineCode
 from tracekern.schedule.plan import WARP, Limits
@@ -46,7 +48,11 @@ class TritonBackend(KernelBackend):
         # Triton trusts whatever its own cache holds, and fails where it cannot write there.
         with triton.knobs.cache.scope():
             triton.knobs.cache.dir = str(folder)
-            kernel = triton.compile(source, target=GPUTarget("cuda", capability, WARP), options=module.OPTIONS)
+            build = partial(triton.compile, target=GPUTarget("cuda", capability, WARP), options=module.OPTIONS)
+            kernel = build(source)
+            if repaired := with_bytes_moved_as_words(kernel.asm.get("ttgir", ""), kernel.asm.get("ptx", "")):
+                (path := folder / f"{kernel.name}.ttgir").write_text(repaired)
+                kernel = build(str(path))
         if kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
             raise NotImplementedError("the kernel needs Triton's scratch memory, as under its instrumentation")
         return MachineCode(launch.name, kernel.asm.get("ptx", ""), kernel.kernel, kernel.metadata.shared, kernel.name)

@@ -44,6 +44,8 @@ class Memory:
         # Narrow stores would each write parts of sectors, so Triton is left to rearrange them.
         if dim and self._has_long_runs(dim) and (let.op == "load" or vector * data.dtype.itemsize == VECTOR_BYTES):
             whole_mask = f"tl.broadcast_to({{1}}, {shape_of(offsets.dims, self._plan.rank)})"
+            if vector == 1 and self._plan.trees:
+                return f"runs.load_scalars({pointer}, {{0}}, {whole_mask}, {dim.run})"
             return f"runs.{let.op}({pointer}, {{0}}, {'{2}, ' * (let.op == 'store')}{whole_mask}, {dim.run}, {vector})"
         arguments += ["eviction_policy='evict_first'"] * let.attributes["last"]
         return f"tl.{let.op}({', '.join(arguments)})"
@@ -63,10 +65,13 @@ class Memory:
         words = [w.declare(word) for word in let.results]
         for word in words:
             w.line(f"{word} = tl.full({shape_of(let.results[0].dims, self._plan.rank)}, 0, tl.int64)")
-        with w.block(f"while tiles.is_pending({' & '.join(words)})"):
+        # Triton 3.6 crashes on a loop whose condition is all that reads a tensor.
+        w.line(f"{(pending := w.fresh('pending'))} = tl.full([], True, tl.int1)")
+        with w.block(f"while {pending}"):
             for word, offset in zip(words, offsets):
                 slots = f"{board} + ({offset}), {wanted}"
                 if self._hides_all:
                     w.line(f"{word} = tiles.opaque('ld.volatile', {slots}, tl.full([], {READY:#x}, tl.int64))")
                 else:
                     w.line(f"{word} = tl.load({slots}, other={READY:#x}, volatile=True)")
+            w.line(f"{pending} = tiles.is_pending({' & '.join(words)})")

@@ -91,6 +91,18 @@ def load(pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor, run: tl.conste
 
 
 @triton.jit
+def _transposed(x: tl.tensor, columns: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.trans(tl.reshape(x, [x.numel // columns, columns])), [x.numel])
+
+
+@triton.jit
+def load_scalars(pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor, run: tl.constexpr) -> tl.tensor:
+    """The same without vectors, in one load, which compiles far sooner. Triton's own scan can't take its layout."""
+    values = tl.load(pointer + _transposed(offsets, run), _transposed(mask, run))
+    return tl.reshape(_transposed(values, offsets.numel // run), offsets.shape)
+
+
+@triton.jit
 def store(
     pointer: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.tensor, run: tl.constexpr, vector: tl.constexpr
 ) -> None:
