@@ -164,7 +164,9 @@ class _Rule:
     def _looped(self) -> Plan:
         work, width, vector, shape = self.work, self._width(shapes.COLUMNS), None, self._serial_shape()
         if shape is shapes.EXPANDING:
-            width = next((n for n in (shapes.SHARING_ROWS, 2) if work.fills(n, times=8)), 1)
+            # Where narrow values are rearranged for each tile, a long tile beats a wide one.
+            sharing = shapes.SHARING_ROWS[-1:] if work.limits.rearranges else shapes.SHARING_ROWS
+            width = next((n for n in sharing if work.fills(n, times=8)), 1)
         elif shape is shapes.COSTLY_COMBINE:
             vector = shape.elements
         elif work.is_down_columns:
