@@ -1,4 +1,4 @@
-"""The block shapes that the default schedule picks from. They were measured on an H100."""
+"""The block shapes that the default schedule picks from. They were chosen from timings on an H100."""
 
 from dataclasses import dataclass
 
