@@ -1,5 +1,6 @@
 """Machine code is kept on disk, and nothing that happens there spoils a call."""
 
+import os
 import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -71,7 +72,7 @@ def test_the_key_has_source_architecture_versions_and_settings(name, monkeypatch
 def test_damaged_machine_code_is_compiled_again(name, folder, monkeypatch):
     lowered, compiled = lower(name), counting_compilations(name, monkeypatch.setattr)
     [good] = lowered.compile()
-    [entry] = folder.iterdir()
+    [entry] = folder.glob("*/*")
     entry.write_bytes(entry.read_bytes().replace(b"\x7fELF", b"\x7fELG"))
     assert [lowered.compile()[0].ptx for _ in range(2)] == [good.ptx] * 2
     assert len(compiled) == 2
@@ -92,7 +93,7 @@ def test_no_cache_directory_has_to_be_writable(name, tmp_path, monkeypatch):
 )
 def test_a_damaged_entry_is_a_miss(damage, folder):
     disk.write("test", (1,), b"value")
-    [entry] = folder.iterdir()
+    [entry] = folder.glob("*/*")
     assert disk.read("test", (1,)) == b"value"
     entry.write_bytes(damage(entry.read_bytes()))
     assert disk.read("test", (1,)) is None
@@ -101,7 +102,7 @@ def test_a_damaged_entry_is_a_miss(damage, folder):
 def test_an_entry_under_another_name_is_a_miss(folder):
     disk.write("test", (1,), "one")
     disk.write("test", (2,), "two")
-    first, second = folder.iterdir()
+    first, second = folder.glob("*/*")
     first.replace(second)
     assert disk.read("test", (1,)) is disk.read("test", (2,)) is None
 
@@ -115,7 +116,35 @@ def test_racing_writers_leave_a_whole_entry_at_every_moment(folder):
 
     with ThreadPoolExecutor(4) as threads:
         assert set(threads.map(write_then_read, range(200))) <= set(values)
-    assert len(list(folder.iterdir())) == 1
+    assert len(list(folder.glob("*/*"))) == 1
+
+
+def test_the_entries_that_were_used_longest_ago_make_room(folder, monkeypatch):
+    monkeypatch.setattr(disk, "MOST_BYTES", 256 * 3500)
+    shelf = disk._path("test", (0,)).parent
+    keys = [(n,) for n in range(3000) if disk._path("test", (n,)).parent == shelf][:5]
+    for age, key in enumerate(keys[:3]):
+        disk.write("test", key, bytes(1000))
+        os.utime(disk._path("test", key), (age, age))
+    (shelf / "notes.txt").write_bytes(bytes(5000))
+    assert disk.read("test", keys[0])
+    disk.write("test", keys[3], bytes(1000))
+    assert [bool(disk.read("test", key)) for key in keys] == [True, False, True, True, False]
+    disk.write("test", keys[4], bytes(5000))  # which is over the share on its own
+    assert {*shelf.iterdir()} == {disk._path("test", keys[4]), shelf / "notes.txt"}
+
+
+def test_racing_writers_keep_to_the_size(folder, monkeypatch):
+    monkeypatch.setattr(disk, "MOST_BYTES", 16 * 2500)
+    monkeypatch.setattr(disk, "_SHELF_DIGITS", 1)
+
+    def write_then_read(n):
+        disk.write("test", (n,), bytes(1000))
+        return disk.read("test", (n,))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(write_then_read, range(400))) - {None} == {bytes(1000)}
+    assert 0 < sum(entry.stat().st_size for entry in folder.glob("*/*")) <= disk.MOST_BYTES
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
