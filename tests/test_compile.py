@@ -232,6 +232,19 @@ def test_a_value_assigned_in_the_graph_is_never_missed():
     assert_close(compiled(fn, fullgraph=False)(copy.deepcopy(layer), x), fn(layer, x))
 
 
+@pytest.mark.parametrize("name", ["eager", "triton"])
+def test_lazy_conjugates_and_negations(name):
+    sums = tk.jit(lambda x: x.cumsum(0).conj(), backend=require(name, DEVICE))
+
+    def fn(z):
+        return torch.view_as_real(sums(z.conj()).resolve_conj()), sums(z.conj().imag)
+
+    z = torch.randn(5, dtype=torch.complex64, device=DEVICE)
+    assert_close(compiled(fn)(z), fn(z))
+    negated = z.conj().imag
+    assert_close(compiled(lambda x: sums(x), backend="inductor", fullgraph=False)(negated), negated.cumsum(0))
+
+
 def test_export():
     layer, x = Layer().to(DEVICE), rand(5, 4).detach()
     assert_close(torch.export.export(layer, (x,)).module()(x), layer(x))

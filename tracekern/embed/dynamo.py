@@ -46,6 +46,8 @@ def _prepare(context: Any) -> None:
             traced, backend = cache.traced_for(fn, args, kwargs, target)
             embedding = Embedding(traced, backend, target)
         tensors = captures.tensors()
+        if any(x.source and x.as_proxy().node.meta["example_value"].is_neg() for x in tensors):
+            raise UnsupportedError("Inductor would miss an input's lazy negation: call `resolve_neg` on it outside")
     except (TracekernError, NotImplementedError) as error:
         context.graph_break(f"tracekern: {error}")
     captures.guard()

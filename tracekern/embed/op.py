@@ -12,6 +12,7 @@ from tracekern.backends import Backend, Runner
 from tracekern.context import LOCK
 from tracekern.schedule.plan import VECTOR_BYTES
 from tracekern.schedule.planning import Planning
+from tracekern.tensors import resolved
 from tracekern.torch_internals import allow_transforms, disable_autocast, hidden_from_dynamo, storage_address
 from tracekern.trace import Trace
 from tracekern.trace.primitives import LIBRARY
@@ -83,7 +84,7 @@ def _call(tensors: Sequence[Tensor], sizes: Sequence[int], key: str) -> list[Ten
     with allow_transforms(), torch.no_grad(), disable_autocast():
         outputs = runner(tensors, call.floats)
     taken, results = set(map(storage_address, tensors)), []
-    for x in outputs:  # an op's results are laid out as promised, and share no memory
+    for x in map(resolved, outputs):  # an op's results are laid out as promised, and share no memory
         is_own = x.is_contiguous() and not x.storage_offset() and storage_address(x) not in taken
         results.append(x if is_own else x.clone(memory_format=torch.contiguous_format))
         taken.add(storage_address(x))
