@@ -54,6 +54,15 @@ class Context:
             eqns += eqn.params["body"].eqns if eqn.primitive == "loop" else ()
         return Context(facts, Axes(eqns, facts, blockings), {var: eqn for eqn in eqns for var in eqn.outputs})
 
+    def ending(self, fold: Eqn) -> Eqn:
+        """The step that adds a sum's starting value, which is no reason for another kernel. Otherwise `fold`."""
+        readers = {eqn for eqn in self.producers.values() if not set(fold.outputs).isdisjoint(eqn.inputs)}
+        if fold.primitive == "reduce" and len(readers) == 1:
+            (reader,) = readers
+            if reader.primitive == "add" and isinstance(reader.inputs[1], Literal):
+                return reader
+        return fold
+
 
 def _as_index(node: Node) -> Index | None:
     if node.op == "constant" and (isinstance(node.detail, int) or getattr(node.detail, "is_integer", None) is True):

@@ -70,7 +70,7 @@ class StoreFinder:
                 continue
             found = obstacle(kernel, self._facts)
             # A fold of a broadcast repeats itself even in a kernel of its own.
-            if found is None or (eqn := self._context.origins[found[0]]) is root:
+            if found is None or root in (fold := self._context.origins[found[0]], eqn := self._context.ending(fold)):
                 return kernel
             self._folded += kernel.fold_axes
             cuts.append(Cut(eqn.outputs, found[1], eqn.location))

@@ -36,6 +36,11 @@ class Rows:
     def fold(self, primitive: str, x: Value) -> Value:
         return x.builder.reduce(leaves=[x], dims=[self.dim], keepdim=True, **monoid(primitive, x.dtype))[0]
 
+    def total(self) -> Value:
+        """PyTorch starts a sum from 0.0, so it is never -0.0."""
+        x = self.values
+        return (x.builder.reduce(leaves=[x], dims=[self.dim], **monoid("add", x.dtype))[0] + 0).unsqueeze(self.dim)
+
     def mean(self, x: Value) -> Value:
         return self.fold("add", x) / self.size
 
@@ -54,7 +59,7 @@ class Rows:
 
 def _fold(primitive: str, site: Site, x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
     rows = Rows(site, x.to(site.dtype), dim)
-    return rows.result(rows.fold(primitive, rows.values))
+    return rows.result(rows.total() if primitive == "add" else rows.fold(primitive, rows.values))
 
 
 def _quantify(primitive: str, site: Site, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
@@ -94,7 +99,7 @@ def _aminmax(site: Site, x: Value, dim: Dims = None, keepdim: bool = False) -> l
 @rule("mean")
 def _mean(site: Site, x: Value, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
     rows = Rows(site, x.to(site.dtype), dim)
-    return rows.result(rows.mean(rows.values))
+    return rows.result(rows.total() / rows.size)
 
 
 def _spread(
@@ -104,7 +109,7 @@ def _spread(
     mean, _, squares = rows.moments()
     freedom = site.builder.full((), rows.size - (1 if correction is None else correction), squares.dtype).maximum(0)
     variance = squares / freedom
-    return [rows.result(variance.sqrt() if root else variance), rows.result(mean)]
+    return [rows.result(variance.sqrt() if root else variance), rows.result(mean + 0)]
 
 
 rule("var.correction", "var_mean.correction")(partial(_spread, False))
