@@ -1,6 +1,7 @@
 """Bad input gets an error that names its cause and the user's line."""
 
 import itertools
+import logging
 
 import pytest
 import torch
@@ -19,6 +20,14 @@ def raises_at(fn, kind, text, call):
     with pytest.raises(kind, match=text) as caught:
         call()
     assert caught.value.location == f"{__file__}:{fn.__code__.co_firstlineno}"
+
+
+def test_torch_logs_no_traceback_beside_the_error(monkeypatch):
+    logger, records = logging.getLogger("torch._subclasses.fake_tensor"), []
+    monkeypatch.setattr(logger, "filters", [records.append])
+    with pytest.raises(tk.TraceError):
+        tk.jit(lambda x: x @ x)(X)
+    assert not records and not logger.disabled
 
 
 BAD_SCANS = [

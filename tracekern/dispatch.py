@@ -297,11 +297,14 @@ def _with_results(traced: Traced, runner: backends.Runner, extra: int = 0) -> Ru
     trace, ints, inputs = traced.trace, traced.ints, traced.inputs()
     results = trace.results
     devices = trace.output_devices if any(device != trace.device for device in trace.output_devices) else None
-    if results.is_one_tensor and inputs is None and devices is None and len(trace.floats) == len(traced.call.floats):
+    takes_all = inputs is None and len(trace.floats) == len(traced.call.floats)
+    if results.is_one_tensor and takes_all and devices is None and not trace.bounded:
         # The default keeps the trace, which owns its folds, alive for as long as its runner.
         return lambda tensors, floats, trace=trace: runner(tensors, floats)[0]  # type: ignore[misc]
 
     def run(tensors: Sequence[torch.Tensor], floats: Sequence[float]) -> Any:
+        if trace.bounded:
+            trace.check_floats(ints, floats)
         tensors = [*inputs(tensors), *tensors[len(tensors) - extra :]] if inputs else tensors
         outputs = runner(tensors, [floats[i] for i in trace.floats] if floats else floats)
         if devices:

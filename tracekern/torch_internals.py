@@ -1,9 +1,11 @@
 """The private parts of torch that tracekern uses. They are imported here and nowhere else."""
 
 # ruff: noqa: F401
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import _assert_async as assert_on_device
@@ -162,6 +164,11 @@ def legacy_vmap(function: Any, tensors: Any) -> list[torch.Tensor | None]:
 
     batched = iter(torch.vmap(present, dims)(*plain))
     return [None if x is None else torch._add_batch_dim(next(batched), 0, level) for x in results]
+
+
+def silence_fake_tensors() -> AbstractContextManager[Any]:
+    """They log a traceback of each error before they raise it."""
+    return patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)
 
 
 def is_faking() -> bool:

@@ -33,6 +33,7 @@ class Embedding:
         if node := draws_at_random(traced.trace):
             raise UnsupportedError("torch would not know that this line is random", node.meta.get("location"))
         self.trace, self.floats = traced.trace, traced.call.floats
+        self.trace.check_floats(traced.ints, self.floats)
         self.layouts = describe([resolved(x) for x in traced.call.tensors])[0]
         self.key = key_for(self.trace, backend, target.planning, [self.floats[i] for i in self.trace.floats])
         self.tracked = under_autograd(traced, backend, target, opaque=True)

@@ -25,6 +25,7 @@ from tracekern.torch_internals import (
     view_base,
 )
 from tracekern.trace import passes
+from tracekern.trace.overflow import Bounds, checked_numbers
 
 _REFUSED: dict[Any, str] = {
     Tensor.grad.__get__: "a traced tensor has no `.grad`: pass the gradient as an argument",  # type: ignore[union-attr]
@@ -45,6 +46,7 @@ class Recorder(ReadOnlyInputs):
         self.forward_mode = forward_mode
         self.grad_enabled = torch.is_grad_enabled()
         self._hidden_gradient: str | None = None
+        self.bounded: dict[tuple[Any, Bounds], None] = {}  # the expressions of floats that each call has to check
         # Each of these holds its tensors, so that no id is reused.
         self.copied_views: dict[int, Tensor] = {}  # by storage: PyTorch would have made one a view of another
         self._detached: dict[int, Tensor] = {}  # by storage: the original
@@ -85,11 +87,16 @@ class Recorder(ReadOnlyInputs):
                 passes.tag_new_nodes(location=None, saves=True)  # which stops no gradient
                 return result
             self._detached.setdefault(storage_id(operands[0]), operands[0])
+        location, mutable = user_location(), schema(op).is_mutable
         if self.limited:
             self.ops += 1
             check_op_count(self.ops)
             check_rank(getattr(result, "ndim", 0))
-        location, mutable = user_location(), schema(op).is_mutable
+            for number, bounds in checked_numbers(op, args, kwargs or {}, result, location):
+                if isinstance(number, torch.SymFloat):
+                    self.bounded[number.node.expr, bounds] = None
+                else:
+                    bounds.check(number)
         no_grad = self.grad_enabled and not torch.is_grad_enabled() and any(x.requires_grad for x in operands)
         in_custom_function = not (
             is_forward_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled()

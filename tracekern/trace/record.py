@@ -13,6 +13,7 @@ from torch import fx
 
 from tracekern.graph import Graph
 from tracekern.torch_internals import disable_autocast, disable_current_modes, pytree, suspend_transforms
+from tracekern.trace.overflow import Bounds
 from tracekern.trace.results import Results
 from tracekern.trace.symbols import Symbols
 
@@ -34,6 +35,7 @@ class Trace:
     differentiable: Sequence[bool]  # whether each output requires a gradient
     hidden_gradient: str | None  # the user's line whose own rule for gradients the module lacks
     traced_floats: Sequence[float]
+    bounded: Sequence[tuple[sympy.Expr, Bounds]]  # run-time floats that an op refuses if they overflow
     derived: dict[Any, Any] = field(default_factory=dict, repr=False)  # what is compiled from it, such as a backward
     _guard_count: int = field(default=-1, init=False)
     _guards: Callable[..., list[Any]] = field(init=False, repr=False)
@@ -65,6 +67,14 @@ class Trace:
             return all(self._guards(ints, floats))
         except ZeroDivisionError:  # an earlier guard, which rules that out, has failed
             return False
+
+    @cached_property
+    def _bounded_values(self) -> Callable[..., list[Any]]:
+        return self.symbols.evaluator([expression for expression, _ in self.bounded])
+
+    def check_floats(self, ints: Sequence[int], floats: Sequence[float]) -> None:
+        for (_, bounds), number in zip(self.bounded, self._bounded_values(ints, floats)):
+            bounds.check(number)
 
     @cached_property
     def outputs(self) -> list[torch.Tensor]:

@@ -26,6 +26,7 @@ from tracekern.torch_internals import (
     enable_python_dispatcher,
     pytree,
     set_forward_grad_enabled,
+    silence_fake_tensors,
     suspend_saved_tensor_hooks,
     suspend_transforms,
 )
@@ -117,6 +118,7 @@ class _Tracer:
                 enable_python_dispatcher(),
                 set_forward_grad_enabled(True),
                 torch.autograd.set_multithreading_enabled(False),  # a backward that is traced stays on this thread
+                silence_fake_tensors(),
                 suspend_saved_tensor_hooks(),  # activation checkpointing counts the tensors that are saved
             ):
                 yield
@@ -214,6 +216,7 @@ class _Tracer:
             differentiable=differentiable,
             hidden_gradient=self.recorder.hidden_gradient(self.outputs) if needs_gradients else None,
             traced_floats=call.floats,
+            bounded=[each for each in self.recorder.bounded if each[0].free_symbols.isdisjoint(symbols.tile_sizes)],
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tracekern.errors import ArgumentError, UnsupportedError
+from tracekern.errors import ArgumentError, TraceError, UnsupportedError
 from tracekern.graph import Atom, Combine, Eqn, Literal, Number, Shape, Var
 from tracekern.graph.ops import OPS
 from tracekern.translate import constants
@@ -129,7 +129,9 @@ class Builder:
         if dtype == torch.bool:
             primitive = _ON_BOOLS.get(primitive, primitive)
         if dtype not in OPS[primitive].dtypes:
-            dtype = torch.uint8 if dtype == torch.bool else widened(dtype)
+            given, dtype = dtype, torch.uint8 if dtype == torch.bool else widened(dtype)
+            if dtype not in OPS[primitive].dtypes:  # which PyTorch's kernels refuse, and its fake tensors let through
+                raise TraceError(f"this op is not defined for {given}: convert its operands", self.location)
         values = [*condition, *(self.value(x, dtype) for x in operands)]
         return self.pointwise(primitive, values, torch.bool if OPS[primitive].comparison else dtype)
 

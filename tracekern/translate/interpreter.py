@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from tracekern.errors import explained
 from tracekern.graph import Graph, Var
 from tracekern.graph.ops import COMPLEXES, DTYPES
 from tracekern.tensors import tensors_in
@@ -161,8 +162,11 @@ class _Decomposer(TorchDispatchMode):
     def run(self, decomposition: Any) -> Any:
         fake: Any = tensors_in(self.site.result)[0]
         args = [list(x) if isinstance(x, list) else x for x in self.site.args]  # fx's lists cannot be changed
-        with fake.fake_mode, enable_python_dispatcher(), torch.no_grad(), self:
-            return self._values_of(decomposition(*args, **self.site.kwargs))
+        try:
+            with fake.fake_mode, enable_python_dispatcher(), torch.no_grad(), self:
+                return self._values_of(decomposition(*args, **self.site.kwargs))
+        except Exception as error:
+            raise explained(error, self.site.builder.location)  # noqa: B904
 
     def _values_of(self, tree: Any) -> Any:
         return pytree.tree_map_only(torch.Tensor, lambda x: self.values[id(x)][1], tree)

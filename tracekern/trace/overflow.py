@@ -1,0 +1,69 @@
+"""Some ops refuse a number that their dtype cannot hold, where others wrap it. Fake tensors refuse none."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tracekern.errors import TraceError
+from tracekern.operands import accumulator
+from tracekern.torch_internals import schema
+
+_FILLS = ("full", "full_like", "new_full", "fill", "scalar_tensor")
+_WRITES = ("masked_fill", "index_fill", "scatter", "constant_pad_nd")
+# The arguments that each op checks, or None for all its numbers.
+_CHECKED: dict[str, tuple[str, ...] | None] = {
+    **dict.fromkeys((*_FILLS, *_WRITES), ("value", "fill_value", "s")),
+    **dict.fromkeys(("clamp", "clamp_min", "clamp_max", "hardtanh", "threshold", "lerp", "logit")),
+    **dict.fromkeys(("leaky_relu", "elu", "celu", "softplus")),
+    **dict.fromkeys(("add", "sub", "rsub", "index_add"), ("alpha",)),
+    **dict.fromkeys(("addcmul", "addcdiv"), ("value",)),
+    "pow": ("exponent",),
+    "linspace": ("start", "end"),
+}
+_REALS = (int, float, torch.SymInt, torch.SymFloat)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What one use of a number admits. Infinities and NaN fit every float."""
+
+    dtype: torch.dtype
+    low: int
+    high: int
+    location: str | None
+
+    def check(self, number: Any) -> None:
+        if not (self.low <= number <= self.high or (self.dtype.is_floating_point and not math.isfinite(number))):
+            raise TraceError(
+                f"{number} cannot be converted to {self.dtype} without overflow: use a wider dtype, or a number "
+                f"within `torch.{'finfo' if self.dtype.is_floating_point else 'iinfo'}({self.dtype})`",
+                self.location,
+            )
+
+
+def checked_numbers(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, location: str | None
+) -> Iterator[tuple[Any, Bounds]]:
+    """The numbers that this use of `op` checks."""
+    name = op.overloadpacket.__name__.removesuffix("_")
+    if op.namespace != "aten" or name not in _CHECKED or not isinstance(result, torch.Tensor):
+        return
+    # A CPU lets a lone half overflow, and a GPU computes with halves in float32.
+    is_stored = name in _WRITES or (name in _FILLS and not (result.is_cpu and result.numel() == 1))
+    dtype = result.dtype.to_real() if is_stored else accumulator(result.dtype.to_real())
+    if dtype == torch.bool or (dtype.is_floating_point and (name == "pow" or dtype.itemsize not in (2, 4))):
+        return
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    given = {argument.name: x for argument, x in zip(schema(op).arguments, args)} | dict(kwargs)
+    for number in map(given.get, _CHECKED[name] or given):
+        if isinstance(number, complex) and number.imag and not result.is_complex():
+            raise TraceError(f"{number} cannot be converted to {result.dtype}: use a complex dtype", location)
+        is_size = isinstance(number, torch.SymInt)
+        if isinstance(number, _REALS) and not (is_size and info.max >= torch.iinfo(torch.int64).max):
+            wraps = not dtype.is_signed and isinstance(number, int | torch.SymInt) and name != "pow"  # from below
+            low, high = -int(info.max) if wraps else int(info.min), int(info.max)
+            negated = name in ("sub", "rsub")  # which add the opposite
+            yield number, Bounds(dtype, *((-high, -low) if negated else (low, high)), location)
