@@ -3,6 +3,7 @@
 import itertools
 import logging
 
+import numpy as np
 import pytest
 import torch
 
@@ -28,6 +29,28 @@ def test_torch_logs_no_traceback_beside_the_error(monkeypatch):
     with pytest.raises(tk.TraceError):
         tk.jit(lambda x: x @ x)(X)
     assert not records and not logger.disabled
+
+
+@pytest.mark.parametrize(
+    ("text", "fn"),
+    [
+        ("validate_args=False", lambda x: torch.distributions.Normal(x, 1.0).log_prob(x)),
+        ("NumPy needs", lambda x: np.maximum(x, 0)),
+        ("needs a tensor's value", lambda x: f"{x.mean():.3f}"),
+        (r"\b4\b.*\b3\b", lambda x: x @ x),
+    ],
+)
+def test_an_error_from_inside_a_library_is_put_in_the_users_terms(text, fn):
+    raises_at(fn, tk.TraceError, text, lambda: tk.jit(fn)(X))
+
+
+def test_numpy_gets_plain_sizes():
+    def windowed(x, gain):
+        return x * torch.from_numpy(np.hanning(x.shape[1])) * gain
+
+    fast = tk.jit(windowed)
+    for x, gain in ((X, 2.0), (X[:, :3], 3.0)):
+        torch.testing.assert_close(fast(x, gain), windowed(x, gain))
 
 
 BAD_SCANS = [

@@ -84,9 +84,29 @@ def test_each_call_checks_a_size(backend):
         fn(x)
 
 
-@pytest.mark.parametrize(
-    "fn", [lambda x: F.softplus(x), lambda x: (x / 2) & 1, lambda x: (x / 2).add(x, alpha=1j)], ids=range(3)
-)
+@pytest.mark.parametrize("fn", [lambda x, n: x * (1 / n), lambda x, n: x.clamp(max=1 / n)])
+def test_a_later_call_divides_by_zero(fn, backend):
+    fn, x = tk.jit(fn, backend=backend), torch.ones(3, device=DEVICE)
+    assert fn(x, 2.0).tolist() == [0.5] * 3
+    with pytest.raises(tk.TraceError, match="ZeroDivisionError"):
+        fn(x, 0.0)
+
+
+WRONG_DTYPES = [
+    lambda x: F.softplus(x),
+    lambda x: (x / 2) & 1,
+    lambda x: (x / 2).add(x, alpha=1j),
+    lambda x: 1 - (x > 0),
+    lambda x: (x > 0).argmax(),
+    lambda x: x.index_add(0, x, x / 2),
+    lambda x: x.clone().mul_(0.5),
+    lambda x: x.clone().div_(2),
+    lambda x: x.clone().clamp_(max=0.5),
+    lambda x: (x / 2).mul_(1j),
+]
+
+
+@pytest.mark.parametrize("fn", WRONG_DTYPES)
 def test_an_op_on_a_dtype_that_it_does_not_take(fn, backend):
     with pytest.raises(tk.TracekernError) as caught:
         tk.jit(fn, backend=backend)(torch.arange(3, device=DEVICE))

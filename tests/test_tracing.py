@@ -58,7 +58,7 @@ def test_sizes_that_were_equal_need_not_stay_so():
         return x + y
 
     agree(fn, torch.ones(3), torch.ones(3))
-    with pytest.raises(tk.TracekernError, match="size"):
+    with pytest.raises(tk.TracekernError, match="length 4"):
         tk.jit(fn)(torch.ones(3), torch.ones(4))
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 import sympy
 import torch
 
+from tracekern.errors import explained
 from tracekern.graph import Size
 from tracekern.torch_internals import PythonPrinter
 
@@ -28,7 +29,10 @@ def _code(expression: sympy.Expr) -> CodeType:
 
 
 def evaluate(expression: sympy.Expr | int, values: Values) -> Any:
-    return eval(_code(expression), _GLOBALS, values) if isinstance(expression, sympy.Basic) else expression
+    try:
+        return eval(_code(expression), _GLOBALS, values) if isinstance(expression, sympy.Basic) else expression
+    except ArithmeticError as error:  # the function's own, such as `1 / rate`
+        raise explained(error)  # noqa: B904
 
 
 def product(sizes: Iterable[Size]) -> Size:

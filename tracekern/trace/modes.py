@@ -25,11 +25,14 @@ from tracekern.torch_internals import (
     view_base,
 )
 from tracekern.trace import passes
-from tracekern.trace.overflow import Bounds, checked_numbers
+from tracekern.trace.refusals import Bounds, check_dtypes, checked_numbers
 
 _REFUSED: dict[Any, str] = {
     Tensor.grad.__get__: "a traced tensor has no `.grad`: pass the gradient as an argument",  # type: ignore[union-attr]
     Tensor.data.__set__: "an assignment to `.data` cannot be traced: use the new tensor",  # type: ignore[attr-defined]
+    **dict.fromkeys(
+        (Tensor.numpy, Tensor.__array__), "NumPy needs a tensor's values, which a trace lacks: use torch's own ops"
+    ),
     **dict.fromkeys(
         (Tensor.backward, torch.autograd.backward),
         "`backward` writes to `.grad`, which outlives the call: call it outside, or return `torch.func.grad`'s result",
@@ -92,6 +95,7 @@ class Recorder(ReadOnlyInputs):
             self.ops += 1
             check_op_count(self.ops)
             check_rank(getattr(result, "ndim", 0))
+            check_dtypes(op, args, kwargs or {})
             for number, bounds in checked_numbers(op, args, kwargs or {}, result, location):
                 if isinstance(number, torch.SymFloat):
                     self.bounded[number.node.expr, bounds] = None
@@ -132,6 +136,8 @@ class Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _REFUSED:
             raise TraceError(_REFUSED[func])
+        if func is Tensor.__format__ and args[1]:
+            raise value_dependence()
         kwargs = kwargs or {}
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             func = torch.detach  # or it would look like autograd saving the tensor

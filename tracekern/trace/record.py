@@ -11,9 +11,10 @@ import sympy
 import torch
 from torch import fx
 
+from tracekern.errors import explained
 from tracekern.graph import Graph
 from tracekern.torch_internals import disable_autocast, disable_current_modes, pytree, suspend_transforms
-from tracekern.trace.overflow import Bounds
+from tracekern.trace.refusals import Bounds
 from tracekern.trace.results import Results
 from tracekern.trace.symbols import Symbols
 
@@ -73,7 +74,11 @@ class Trace:
         return self.symbols.evaluator([expression for expression, _ in self.bounded])
 
     def check_floats(self, ints: Sequence[int], floats: Sequence[float]) -> None:
-        for (_, bounds), number in zip(self.bounded, self._bounded_values(ints, floats)):
+        try:
+            numbers = self._bounded_values(ints, floats)
+        except ArithmeticError as error:
+            raise explained(error)  # noqa: B904
+        for (_, bounds), number in zip(self.bounded, numbers):
             bounds.check(number)
 
     @cached_property

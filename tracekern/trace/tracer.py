@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from inspect import isfunction
+from traceback import walk_tb
 from types import CellType
 from typing import Any
 
@@ -41,6 +42,7 @@ from tracekern.trace.walk import Walk
 
 # How Python, an op or a rule for `vmap` fails if it cannot take a symbolic size.
 _WANTS_PLAIN_SIZES = ("Expected IntList", "with symbolic sizes", "only concrete integers", "SymInt")
+_VALIDATOR = "torch.distributions.distribution"
 
 
 @dataclass(frozen=True)
@@ -64,17 +66,20 @@ def name_of(fn: Callable[..., Any]) -> str:
 def make_trace(call: Call) -> Trace:
     """Every float and size stays symbolic, unless the function turns out to need its value."""
     static_sizes = False
-    pinned = {position for position, x in enumerate(call.floats) if not math.isfinite(x)}
+    not_finite = {position for position, x in enumerate(call.floats) if not math.isfinite(x)}
+    pinned = set(not_finite)
     while True:
         try:
             trace = _Tracer(call, pinned, static_sizes).run()
         except TracekernError as error:
             if not static_sizes and any(text in error.message for text in _WANTS_PLAIN_SIZES):
                 static_sizes = True
-                continue
-            if len(pinned) == len(call.floats) or isinstance(error, TooLargeError):
+            elif len(pinned) < len(call.floats) and not isinstance(error, TooLargeError):
+                pinned = set(range(len(call.floats)))  # something may accept only a real float
+            elif error.__cause__ and not static_sizes:  # or a real int. If not, its error now shows the sizes
+                static_sizes, pinned = True, set(not_finite)
+            else:
                 raise
-            pinned = set(range(len(call.floats)))  # something may accept only a real float
             continue
         integers = passes.integers(trace.module)
         if guarded := trace.symbols.guarded_floats(integers):
@@ -123,6 +128,11 @@ class _Tracer:
             ):
                 yield
         except DataDependentOutputException as error:
+            if any(frame.f_globals.get("__name__") == _VALIDATOR for frame, _ in walk_tb(error.__traceback__)):
+                raise TraceError(
+                    "a distribution checks its tensors' values, which a trace lacks: pass `validate_args=False`",
+                    raised_at(error),
+                ) from None
             raise value_dependence(raised_at(error)) from None
         except DynamicOutputShapeException as error:
             raise TraceError(

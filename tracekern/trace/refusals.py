@@ -1,4 +1,4 @@
-"""Some ops refuse a number that their dtype cannot hold, where others wrap it. Fake tensors refuse none."""
+"""What PyTorch's kernels refuse and its fake tensors let through: numbers that overflow, and some mixes of dtypes."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from tracekern.torch_internals import schema
 
 _FILLS = ("full", "full_like", "new_full", "fill", "scalar_tensor")
 _WRITES = ("masked_fill", "index_fill", "scatter", "constant_pad_nd")
-# The arguments that each op checks, or None for all its numbers.
+# The arguments that each op checks, or None for all its numbers. Other ops wrap them.
 _CHECKED: dict[str, tuple[str, ...] | None] = {
     **dict.fromkeys((*_FILLS, *_WRITES), ("value", "fill_value", "s")),
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max", "hardtanh", "threshold", "lerp", "logit")),
@@ -67,3 +67,19 @@ def checked_numbers(
             low, high = -int(info.max) if wraps else int(info.min), int(info.max)
             negated = name in ("sub", "rsub")  # which add the opposite
             yield number, Bounds(dtype, *((-high, -low) if negated else (low, high)), location)
+
+
+def check_dtypes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or name == "lift_fresh":  # whose operand is a real tensor
+        return
+    dtypes = [x.dtype for x in args if isinstance(x, torch.Tensor)]
+    if name in ("sub", "sub_", "rsub", "argmax", "argmin") and torch.bool in dtypes:
+        raise TraceError(f"`{name}` does not take a bool tensor: convert it first, or invert a mask with `~`")
+    if name.removesuffix("_") in ("index_add", "index_copy", "index_reduce") and dtypes[0] != dtypes[2]:
+        raise TraceError(f"`{name}` needs a source of the destination's dtype, {dtypes[0]}, but got {dtypes[2]}")
+    if torch.Tag.pointwise in op.tags and name.endswith("_") and (pure := getattr(torch.ops.aten, name[:-1], None)):
+        has_complex = any(isinstance(x, complex) for x in args) or any(dtype.is_complex for dtype in dtypes)
+        may_widen = has_complex or not dtypes[0].is_floating_point
+        if may_widen and not torch.can_cast(dtype := pure(*args, **kwargs).dtype, dtypes[0]):
+            raise TraceError(f"`{name}` cannot write its {dtype} result to a {dtypes[0]} tensor: use `{name[:-1]}`")
