@@ -34,7 +34,7 @@ def test_torch_logs_no_traceback_beside_the_error(monkeypatch):
 @pytest.mark.parametrize(
     ("text", "fn"),
     [
-        ("validate_args=False", lambda x: torch.distributions.Normal(x, 1.0).log_prob(x)),
+        ("validate_args=False", lambda x: torch.distributions.Normal(x, 1.0, validate_args=True).log_prob(x)),
         ("NumPy needs", lambda x: np.maximum(x, 0)),
         ("needs a tensor's value", lambda x: f"{x.mean():.3f}"),
         (r"\b4\b.*\b3\b", lambda x: x @ x),

@@ -46,8 +46,9 @@ NOT_SAMPLED = (
     "nn.functional.unfold",
     "norm.nuc",
 )
-# Samples that must be refused: they write to an input, or have a data-dependent size.
+# Samples that must be refused: they write to an input, have a data-dependent size, or PyTorch refuses them too.
 REFUSED = {
+    "_softmax_backward_data": lambda sample: sample.input.dtype != sample.args[0].dtype,
     "__getitem__": lambda sample: any(torch.is_tensor(x) and x.dtype == torch.bool for x in tree_leaves(sample.args)),
     "nn.functional.embedding": lambda sample: sample.kwargs.get("max_norm"),
     "repeat_interleave": lambda sample: torch.is_tensor(sample.kwargs["repeats"]),
