@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import reduce
 from typing import Any
 
@@ -15,7 +15,7 @@ from tracekern.autodiff.steps import Steps
 from tracekern.tensors import is_continuous
 from tracekern.torch_internals import TorchDispatchMode, pytree
 
-Part = tuple[int, int]  # a leaf, and 0 for its real part or 1 for its imaginary part
+Part = tuple[int, int]  # a leaf, and 0 for its real part (or all of it) or 1 for its imaginary part
 
 MOST_SMOOTH_ENTRIES, MOST_JACOBIAN_SIDE = 24, 64  # of an element
 
@@ -27,6 +27,10 @@ _SMOOTH = frozenset(
     split_with_sizes unbind cat stack flip roll diagonal diag_embed tril triu gather index index_select
     select_scatter slice_scatter constant_pad_nd zeros_like ones_like full_like new_zeros new_ones new_full
     detach""".split()  # noqa: SIM905
+)
+_HOLOMORPHIC = frozenset(
+    """add sub rsub mul div neg reciprocal exp log where masked_fill
+    alias clone _to_copy expand view unsqueeze zeros_like ones_like full_like""".split()  # noqa: SIM905
 )
 
 
@@ -53,20 +57,33 @@ def adjoints(steps: Steps, cotangents: Sparse) -> Sparse:
     return _by_spans(steps, own) if _is_smooth(steps) else _by_matrices(steps, own)
 
 
-def _parts(values: Sparse) -> dict[Part, Tensor]:
-    pairs = {n: (x.real, x.imag) if x.is_complex() else (x,) for n, x in values.items()}
+def _parts(values: Sparse, whole: bool) -> dict[Part, Tensor]:
+    pairs = {n: (x.real, x.imag) if x.is_complex() and not whole else (x,) for n, x in values.items()}
     return {(n, which): part for n, pair in pairs.items() for which, part in enumerate(pair)}
+
+
+def _jacobian(steps: Steps, own: Sparse, whole: bool) -> tuple[dict[tuple[Part, Part], Tensor], list[Part]]:
+    """The entries that are not always zero, and the parts that a cotangent reaches."""
+    matrix, columns = {}, list(_parts(own, whole))
+    for column in columns:  # which grows
+        unit = torch.full_like(steps.elements[column[0]], 1j if column[1] else 1)
+        for row, entry in _parts(steps.to_left({column[0]: unit}), whole).items():
+            matrix[row, column] = entry
+            columns += [row] * (row not in columns)
+    return matrix, columns
+
+
+def _is_complex_linear(steps: Steps, own: Sparse) -> bool:
+    """Then one complex entry stands for four real ones."""
+    if not all(x.is_complex() for x in own.values()) or not _uses_only(_HOLOMORPHIC, Tensor.is_complex, steps):
+        return False
+    return all(steps.elements[n].is_complex() for n, _ in _jacobian(steps, own, whole=True)[1])
 
 
 def _by_entries(steps: Steps, own: Sparse) -> Sparse:
     """Scans the affine maps `s -> own + matrix @ s`, with a leaf for each entry that is not always zero."""
-    offsets, matrix, columns = _parts(own), {}, list(_parts(own))
-    for column in columns:  # which grows
-        like = steps.elements[column[0]]
-        unit = torch.full_like(like, 1j if column[1] else 1)
-        for row, entry in _parts(steps.to_left({column[0]: unit})).items():
-            matrix[row, column] = entry
-            columns += [row] * (row not in columns)
+    whole = _is_complex_linear(steps, own)
+    offsets, (matrix, columns) = _parts(own, whole), _jacobian(steps, own, whole)
     # Products of these matrices can have entries that no single one has.
     filled = set(matrix)
     for middle in columns:
@@ -85,7 +102,7 @@ def _by_entries(steps: Steps, own: Sparse) -> Sparse:
 
     def leaf(key: Any) -> Tensor:
         like = steps.elements[key[0][0]]
-        return known[key] if key in known else torch.zeros_like(like, dtype=like.dtype.to_real())
+        return known[key] if key in known else torch.zeros_like(like if whole else like.real)
 
     totals = dict(zip(columns, steps.backwards(compose, [*map(leaf, keys)])[len(filled) :]))
     return {
@@ -144,19 +161,30 @@ def _by_matrices(steps: Steps, own: Sparse) -> Sparse:
 
 
 def _is_smooth(steps: Steps) -> bool:
-    with _Kinks() as kinks:
-        steps.how.combine(*steps.stand_ins)
-    return not kinks.found
+    """Whether no op on floats may choose between them, as `maximum` and comparisons do."""
+    return _uses_only(_SMOOTH, is_continuous, steps)
 
 
-class _Kinks(TorchDispatchMode):
-    """Looks for an op on floats that may choose between them, as `maximum` and comparisons do."""
+def _uses_only(names: Container[str], matters: Callable[[Tensor], bool], steps: Steps) -> bool:
+    """Whether each of the combine's ops on a tensor that `matters` is one of `names`, and gives such a tensor."""
+    arguments = steps.stand_ins
+    with _OtherOps(names, matters) as others:
+        steps.how.combine(*arguments)
+    return not others.found
 
-    found = False
+
+class _OtherOps(TorchDispatchMode):
+    def __init__(self, names: Container[str], matters: Callable[[Tensor], bool]) -> None:
+        super().__init__()
+        self._names, self._matters, self.found = names, matters, False
+
+    def _has_any(self, tree: Any) -> bool:
+        return any(isinstance(x, Tensor) and self._matters(x) for x in pytree.tree_leaves(tree))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten._linalg_check_errors.default:
             return None
-        on_floats = any(isinstance(x, Tensor) and is_continuous(x) for x in pytree.tree_leaves(args))
-        self.found |= on_floats and op.namespace != "prim" and op.overloadpacket.__name__ not in _SMOOTH
-        return op(*args, **(kwargs or {}))
+        results = op(*args, **(kwargs or {}))
+        if self._has_any(args) and op.namespace != "prim":
+            self.found |= op.overloadpacket.__name__ not in self._names or not self._has_any(results)
+        return results

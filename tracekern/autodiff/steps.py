@@ -63,7 +63,9 @@ class Steps:
 
     @cached_property
     def stand_ins(self) -> list[Tensor]:
-        """Arguments for the combine, where elements are not scalars. Nothing uses their values."""
+        """Arguments for the combine. Nothing uses their values."""
+        if self.how.rank is None:
+            return [x.new_ones(()) for x in (*self.before, *self.elements, *self.captured)]
         return [*(x.new_ones(x.shape[self.how.rank :]) for x in (*self.before, *self.elements)), *self.captured]
 
     def reached(self, wanted: Sequence[int], results: Sequence[int]) -> list[int]:

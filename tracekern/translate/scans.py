@@ -19,6 +19,7 @@ from tracekern.translate.interpreter import interpret
 from tracekern.translate.rules import COMPLEX_RULES, Site, rule
 from tracekern.translate.simplify import live_equations
 from tracekern.translate.sizes import SYMBOLIC, expression, replaced, same
+from tracekern.translate.twins import without_twins
 from tracekern.translate.unroll import ElementCombine
 from tracekern.translate.value import Value
 
@@ -72,15 +73,17 @@ class _CombineBuilder(Builder):
             left, right, combined = [*left, self.variable(inside.dtype)], [*right, inside], [*combined, inside]
         inputs: Any = tuple(x.atom for x in (*left, *right))
         outputs = tuple(x.atom for x in combined)
+        leaves = [x.expand(shape) for x in leaves]
         combine = Combine(inputs, live_equations(self.eqns, outputs), outputs, fold.name)
+        combine, firsts = without_twins(combine, [x.atom for x in leaves])
 
         origins = [(fold.origin, number) for number in numbers] + [None] * len(self.captured)
         kept = replaced(shape, fold.dim) if fold.reduces else shape
-        results = [outer.variable(x.dtype, kept, origin=origin) for x, origin in zip(leaves, origins)]
+        results = {n: outer.variable(leaves[n].dtype, kept, origin=origins[n]) for n in sorted(set(firsts))}
         options = {} if fold.reduces else {"reverse": fold.reverse, "exclusive": fold.exclusive}
-        stored = [x.expand(shape).stored() for x in leaves]
-        outer.append("reduce" if fold.reduces else "scan", stored, results, combine=combine, dim=fold.dim, **options)
-        return results[:count]
+        primitive, stored = "reduce" if fold.reduces else "scan", [leaves[n].stored() for n in results]
+        outer.append(primitive, stored, [*results.values()], combine=combine, dim=fold.dim, **options)
+        return [results[n] for n in firsts[:count]]
 
 
 @rule(FOLD)
