@@ -1,6 +1,7 @@
 """Faults that random programs found, each cut down to a few lines."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -209,8 +210,8 @@ def test_a_second_board_whose_totals_thread_zero_publishes(watchdog):
     ids = torch.randint(40, (16,)).sort()[0]
     arguments = [x.to(DEVICE) for x in (scores, payloads, torch.ones(16).bfloat16(), ids)]
     fast = tk.jit(fn, backend=require("cute"))
-    from tracekern.backends.cute.repairs import inverts_a_tested_thread_id
-
-    assert not any(inverts_a_tested_thread_id(code.ptx) for code in fast.lower(*arguments).compile())
+    for code in fast.lower(*arguments).compile():
+        for thread_id in re.findall(r"(%r\d+), %tid\.x", code.ptx):
+            assert not re.search(rf"setp\S+\s+%p\d+, {thread_id}, 0;", code.ptx)
     if DEVICE.type == "cuda":
         assert torch.equal(fast(*arguments), fast(*arguments, backend="ref"))

@@ -12,9 +12,13 @@ BULKY_COST = 192
 _COSTLY_OPS = (*MATH_UNARY, *MATH_BINARY, "div", "quot", "rem")
 
 
-def cost(combine: Combine) -> int:
+def cost_of(ops: Iterable[str]) -> int:
     """Roughly, in simple ops."""
-    return sum(8 if eqn.primitive in _COSTLY_OPS else 1 for eqn in combine.eqns)
+    return sum(8 if op in _COSTLY_OPS else 1 for op in ops)
+
+
+def cost(combine: Combine) -> int:
+    return cost_of(eqn.primitive for eqn in combine.eqns)
 
 
 def only_op(combine: Combine) -> str | None:
@@ -70,6 +74,17 @@ def guarded(combine: Combine) -> Combine:
     outputs.append(_apply(eqns, "or", torch.int32, *flags))
     inputs = (*left, flags[0], *right, flags[1])
     return Combine(inputs, tuple(eqns), tuple(outputs), f"{combine.name}_present", combine.commutative)
+
+
+def padded(combine: Combine, is_in_front: bool) -> Combine:
+    """As `guarded`, where the absent elements are all at one end."""
+    left, right = sides(combine)
+    flags, eqns = (Var(torch.int32), Var(torch.int32)), list(combine.eqns)
+    has_both = _apply(eqns, "ne", torch.bool, flags[not is_in_front], Literal(0, torch.int32))
+    alone = right if is_in_front else left
+    outputs = [_apply(eqns, "where", x.dtype, has_both, both, x) for both, x in zip(combine.outputs, alone)]
+    inputs = (*left, flags[0], *right, flags[1])
+    return Combine(inputs, tuple(eqns), (*outputs, flags[is_in_front]), f"{combine.name}_present")
 
 
 def picking(dtype: torch.dtype) -> Combine:

@@ -160,13 +160,15 @@ def loop_parts(loop: Node) -> tuple[Node, tuple[Node, ...], tuple[Node, ...], tu
     return step, rest[:count], rest[count : 2 * count], rest[2 * count :]
 
 
-def walk(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
-    """The roots and all that they need, sources first, stopping at what is known."""
+def walk(
+    roots: Iterable[Node], known: Container[Node] = (), is_end: Callable[[Node], bool] = lambda node: False
+) -> list[Node]:
+    """The roots and all that they need, sources first, stopping before what is known and after each end."""
     done: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, is_ready = stack.pop()
-        if is_ready:
+        if is_ready or (is_end(node) and node not in known):
             done[node] = None
         elif node not in done and node not in known:
             stack += [(node, True), *((source, False) for source in reversed(node.sources))]

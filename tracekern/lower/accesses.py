@@ -10,6 +10,7 @@ import sympy
 
 from tracekern.fuse.index import Axis, Index, Quotient, Remainder
 from tracekern.fuse.kernel import Node
+from tracekern.lower.builder import joined
 from tracekern.lower.positions import Positions
 from tracekern.lower.program import Value
 from tracekern.lower.tree import unzip
@@ -25,7 +26,7 @@ class Accesses(Positions):
         # Along another dim it pays only for a transpose, or for a matrix product's factor.
         is_large = bool(b.plan.products) or len(self.dims_of(access.axes)) == b.plan.rank
         for axis, dim in reversed(list(self.dims.items())):
-            vector = vector_of(access, axis, dim.run, b.facts)
+            vector = vector_of(access, axis, dim.extent if b.plan.products else dim.run, b.facts)
             if vector != 1 if dim.place == b.plan.rank - 1 else vector > 1 and is_large:
                 return axis, vector
         return None, 1
@@ -95,24 +96,37 @@ class Accesses(Positions):
         # Blocks that differ only along other axes hold the same values, and the first of them stores.
         others = (number for axis, number in self._all_numbers.items() if axis not in store.axes)
         mask = b.all([mask, *(b.op("eq", number, 0) for number in others)])
-        pointer, dims = b.pointer(store), self.dims_of(store.axes)
+        pointer, dims = b.pointer(store), joined([*self.dims_of(store.axes), *value.dims])
         value = self._flipped(b.broadcast(b.cast(value, pointer.value.dtype), dims), vector)
         offsets = b.broadcast(offsets, dims)
         is_last, dense = self.is_last_use or b.plan.streams, self._dense_dims(store)
-        b.effect(op, offsets, mask, value, last=is_last, dense=dense, **self._attributes(store))
+        b.effect(
+            op,
+            offsets,
+            mask,
+            value,
+            last=is_last,
+            dense=dense,
+            is_share=store in b.plan.shares,
+            **self._attributes(store),
+        )
 
-    # Checkpoints
-
-    def _sampled(self, access: Node, axis: Axis, dim: Dim, offset: int) -> Self:
+    def _sampled(self, axis: Axis, dim: Dim, offset: Value | int) -> Self:
         """This tile with one position of each run that `dim` has. Its accesses have to bound that axis themselves."""
         b, few = self.builder, copy.copy(self)
         local = b.op("add", b.op("mul", b.arange(dim), self.dims[axis].run), offset)
         few.dims, few._inside = {**self.dims, axis: dim}, {axis: b.all([])}
         few.numbers, few.outer, few._body, few._starts = self._all_numbers, None, b.body, {}
-        at, period = b.op("add", self._start(axis), local), access.detail.period
+        few._terms = {axis: b.op("add", self._start(axis), local)}
+        return few
+
+    # Checkpoints
+
+    def _at_checkpoints(self, access: Node, axis: Axis, dim: Dim, offset: int) -> Self:
+        b, few, period = self.builder, self._sampled(axis, dim, offset), access.detail.period
         # From the bits, a toolchain sees which of a thread's runs never end a period.
-        whole, rest = (term(Index.of(axis), sympy.Integer(period)) for term in (Quotient, Remainder))
-        few._terms = {axis: at, whole: b.op("shr", at, period.bit_length() - 1), rest: b.op("and", at, period - 1)}
+        at, whole, rest = few._terms[axis], *(x(Index.of(axis), sympy.Integer(period)) for x in (Quotient, Remainder))
+        few._terms |= {whole: b.op("shr", at, period.bit_length() - 1), rest: b.op("and", at, period - 1)}
         return few
 
     def _reader(self, load: Node) -> Self:
@@ -120,7 +134,7 @@ class Accesses(Positions):
             return self
         axis = self.builder.plan.walked
         assert axis is not None
-        return self._sampled(load, axis, Dim(self.dims[axis].name), 0)
+        return self._at_checkpoints(load, axis, Dim(self.dims[axis].name), 0)
 
     def _save(self, save: Node) -> None:
         """Only the few positions of a run that can end a period cost a store."""
@@ -134,4 +148,4 @@ class Accesses(Positions):
             dim, step = half, 2 * step
             values = {offset: value for offset, value in values.items() if (offset + 1) % min(step, period) == 0}
         for offset, value in values.items():
-            self._sampled(save, axis, dim, offset)._store(save, "store", value)
+            self._at_checkpoints(save, axis, dim, offset)._store(save, "store", value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import torch
@@ -13,12 +13,18 @@ from tracekern.fuse.kernel import Node
 from tracekern.graph import Combine
 from tracekern.lower.builder import Builder, joined, named, without
 from tracekern.lower.program import Let, Value
-from tracekern.lower.tree import Butterfly, Runs, Scanned, Steps, scan, top_of
-from tracekern.schedule.plan import Dim
+from tracekern.lower.tree import Butterfly, Prefixed, Runs, Scanned, Steps, scan, top_of
+from tracekern.schedule.plan import Dim, Top
 
 # A program defines one function for each combine, so a derived one has to be the same object each time.
 _guarded = lru_cache(maxsize=64)(combines.guarded)
 swapped = lru_cache(maxsize=64)(combines.swapped)
+
+_TOPS: Mapping[Top, type[Butterfly | Prefixed | Scanned]] = {
+    "butterfly": Butterfly,
+    "prefixed": Prefixed,
+    "scanned": Scanned,
+}
 
 
 @dataclass(frozen=True)
@@ -77,8 +83,18 @@ class Leaves:
         """The totals of the threads' runs, for a combine with an identity."""
         b, top = self.builder, top_of(self.dim)
         combine, leaves = _without_padding(b, self.fold.detail.combine, self.values, self.present)
-        totals = Runs(Steps(b, combine), leaves, self.dim).totals
+        totals = Runs(Steps(b, combine, self.dim.extent), leaves, self.dim).totals
         return Leaves(b, self.fold, list(totals), self._dims_by_runs, top, b.all([]))
+
+    def by_threads(self) -> tuple[Combine, list[Value]]:
+        """The totals of what each thread holds, for a combine that commutes, and the combine for those."""
+        b = self.builder
+        combine, leaves = _without_padding(b, self.fold.detail.combine, self.values, self.present)
+        dims = tuple(replace(dim, run=1, rounds=1) if dim == self.dim else dim for dim in self.dims)
+        operands = tuple(b.broadcast(leaf, self.dims) for leaf in leaves)
+        totals = tuple(Value(leaf.dtype, dims, "own") for leaf in leaves)
+        b.body.append(Let("own_totals", operands, totals, {"combine": b.function(combine), "dim": self.dim}))
+        return combine, [*totals]
 
     @property
     def _dims_by_runs(self) -> tuple[Dim, ...]:
@@ -118,28 +134,32 @@ class Leaves:
         return self._scan(self._after(prefix, self.values, joins))
 
 
+@dataclass(frozen=True)
 class TreeLeaves(Leaves):
     """Folds as a tree, in either direction. A scan also gives the state before each position."""
+
+    count: Value  # of the positions that are `present`, which come first
 
     @property
     def prefix_dims(self) -> tuple[Dim, ...]:
         return self._dims_by_runs
 
     @cached_property
-    def _tree(self) -> tuple[Runs, Butterfly | Scanned]:
+    def _tree(self) -> tuple[Runs, Butterfly | Prefixed | Scanned]:
         b, how, dim = self.builder, self.fold.detail, self.dim
-        present = self.present if how.reverse or self.fold.op == "reduce" else b.constant(True, torch.bool)
-        combine, leaves = _without_padding(b, how.combine, self.values, present)
-        steps = Steps(b, combine, how.reverse)
+        leaves: Sequence[Value] = self.values
+        meets_padding = not self.present.constant and (how.reverse or self.fold.op == "reduce")
+        if meets_padding and how.combine.identity is not None:
+            leaves, meets_padding = _without_padding(b, how.combine, leaves, self.present)[1], False
+        steps = Steps(b, how.combine, dim.extent, how.reverse, self.count if meets_padding else None)
         runs = Runs(steps, leaves, dim)
-        return runs, (Scanned if self.fold in b.plan.scanned_tops else Butterfly)(steps, runs.totals, top_of(dim))
+        return runs, _TOPS[b.plan.trees[self.fold]](steps, runs.totals, top_of(dim))
 
     def total(self) -> list[Value]:
-        return [*self._tree[1].total()[: len(self.values)]]
+        return [*self._tree[1].total()]
 
     def located_total(self, will_scan: bool) -> tuple[Sequence[Value], Value]:
-        totals, mask = self._tree[1].located_total()
-        return totals[: len(self.values)], mask
+        return self._tree[1].located_total()
 
     def scan_ahead(self) -> object:
         return self._tree
@@ -148,10 +168,10 @@ class TreeLeaves(Leaves):
         return self.scan_from(prefix or Prefix({}, self.builder.constant(False, torch.bool)))[0]
 
     def scan_from(self, prefix: Prefix) -> tuple[list[Value], Sequence[Value]]:
-        b, count, (runs, top) = self.builder, len(self.values), self._tree
+        b, (runs, top) = self.builder, self._tree
         b.comment("Hand the state before each pair down the tree. The state in its middle goes to both halves.")
-        # A leaf that no result depends on can be anything. One that says what is present has to be true.
+        # A leaf that no result depends on can be anything.
         start = [prefix.leaves.get(n, b.constant(1, total.dtype)) for n, total in enumerate(runs.totals)]
         after, before, end = top.states(start, is_missing := b.negated(prefix.exists))
         after, before = runs.states(after, before, is_missing)
-        return [*after[:count], *before[:count]], end[:count]
+        return [*after, *before], end

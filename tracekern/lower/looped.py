@@ -88,12 +88,14 @@ class _Walker:
         with b.into(loop.outer):
             first = tile_at(b.constant(0))
         for node in tile.independent_loads(walk(current.folds + current.stores, self.outer)):
-            if self.axis in node.axes:
+            # Beside a second layout there are no registers for the loads that rows share, which hit the cache anyway.
+            if self.axis in node.axes and not (b.plan.compact.nodes and node in b.plan.guides):
                 with b.into(loop.outer):
-                    fetched = first.fetch(node)
+                    fetched = first.home_of(node).fetch(node)
                 variable = loop.variable(fetched, node.detail.name)
-                loop.update(variable, following.fetch(node))
-                tile.values[node] = tile.unpack(node, variable)
+                loop.update(variable, following.home_of(node).fetch(node))
+                home = tile.home_of(node)
+                home.values[node] = home.unpack(node, variable)
 
     def _saved_at(self, tile: Tile, scan: Node) -> Value:
         """Where the prefix before this tile is saved."""

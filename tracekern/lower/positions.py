@@ -98,6 +98,12 @@ class Positions:
                 )
         return owner._inside[axis]
 
+    def count(self, axis: Axis) -> Value:
+        """How many of the tile's positions along the axis are data."""
+        b, dim = self.builder, self.dims[axis]
+        remaining = b.op("sub", b.size(axis.size, f"{dim.name}_size"), self._start(axis))
+        return named(b.op("minimum", remaining, dim.extent), "count")
+
     def _mask(self, node: Node, conditions: Iterable[Index]) -> Value:
         padding = [self.inside(axis) for axis in self.dims if axis in node.axes]
         return self.builder.all(

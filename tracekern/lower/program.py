@@ -14,7 +14,10 @@ Besides the graph's pointwise ops, and `fma`, `fast_exp2`, `fast_mul` and `fast_
 | `dot`          | x, y                  | dim                   | the sum of products over `dim`, in float32 |
 | `flip_vectors` | x                     | vector                | each vector of the last dim, reversed |
 | `scan`         | leaves                | combine, dim          | the scanned leaves, then their totals |
+| `prefixes`     | leaves                | combine, dim, reverse | the fold of those before each, then the totals |
 | `reduce`       | leaves                | combine, dim          | the totals, in operand order |
+| `own_totals`   | leaves                | combine, dim          | the totals of what each thread holds |
+| `relaid`       | x                     |                       | x in the layout of the result's dims |
 | `unzip`        | x                     | dim                   | the even positions of each run, and the odd |
 | `zip`          | even, odd             | dim                   | the inverse |
 | `exchange`     | values                | dim, distance         | those at `position ^ distance` |
@@ -28,8 +31,10 @@ Besides the graph's pointwise ops, and `fma`, `fast_exp2`, `fast_mul` and `fast_
 An access's `vector` promises aligned runs of that many elements, under one mask, on the dim that it is `along`.
 Its offsets step by one along the dim that is `ascending`. A store's `dense` dims, fastest first, leave no wide gap in
 memory.
-`last` says that the kernel won't touch the data again. `exchange` is promised that each aligned group of `distance`
-positions holds equal values. Only a plan with `scanned_tops` has `move`.
+`last` says that the kernel won't touch the data again, and `is_share` that each lane stores a share of some totals.
+An `exchange` beyond a warp's lanes is promised that each aligned group of `distance` positions holds equal values.
+A backend needs `move` only if it `is_slow_across_warps`, `prefixes` only if it `has_prefixes`, and `own_totals` and
+`relaid` only unless it `rearranges`.
 """
 
 from __future__ import annotations

@@ -1,15 +1,19 @@
 """Folds a tile's dim as a binary tree: pairs meet on the way up, and their prefixes come back down.
 
-The low levels halve each thread's own run. Above them the runs' totals meet, in one of two ways. Every position learns
-the state before it as well as after it, and either direction costs the same.
+The low levels halve each thread's own run. Above them the runs' totals meet, in one of three ways. Every position
+learns the state before it as well as after it, and either direction costs the same.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
+import torch
+
+from tracekern.fuse import combines
 from tracekern.graph import Combine
 from tracekern.lower.builder import Builder, joined, named, without
 from tracekern.lower.program import Let, Value
@@ -19,6 +23,8 @@ Element = Sequence[Value]  # one value for each leaf
 States = tuple[Element, Element, Element]  # after each position, before each, and after the whole tile
 
 MOST_LOCATED_LEAVES = 4
+
+_padded = lru_cache(maxsize=64)(combines.padded)
 
 
 def top_of(dim: Dim) -> Dim:
@@ -36,26 +42,50 @@ def unzip(b: Builder, x: Value, dim: Dim, half: Dim) -> tuple[Value, Value]:
 
 @dataclass(frozen=True)
 class Steps:
-    """What the levels of a tree are made of."""
+    """What the levels of a tree are made of. With a `count`, they pass over the padding that follows so many."""
 
     b: Builder
     combine: Combine
+    extent: int  # of the tile
     reverse: bool = False
+    count: Value | None = None
 
     def ordered(self, low: Element, high: Element) -> tuple[Element, Element]:
         return (high, low) if self.reverse else (low, high)
-
-    def paired(self, earlier: Element, later: Element) -> list[Value]:
-        return [named(value, "pair") for value in self.b.apply(self.combine, earlier, later)]
 
     def preceded(self, before: Element, element: Element, is_first: Value, name: str) -> list[Value]:
         both = self.b.apply(self.combine, before, element)
         return [named(value, name) for value in self.b.select(is_first, element, both)]
 
+    def _group(self, dim: Dim, span: int) -> Value:
+        return self.b.op("and", self.b.arange(dim), -span) if span > 1 else self.b.arange(dim)
+
+    def has_data(self, dim: Dim, span: int, halves: int) -> Value:
+        """Whether there is data so many `halves` of a group into each group of `span` positions."""
+        b, scale = self.b, self.extent // dim.extent
+        if self.count is None:
+            return b.all([])
+        position = b.op("add", b.op("mul", self._group(dim, span), scale), halves * span * scale // 2)
+        return named(b.op("lt", position, self.count), "has_data")
+
     def is_first(self, dim: Dim, span: int = 1) -> Value:
-        """Which positions are among the first `span`, in the scan's direction."""
-        group = self.b.op("and", self.b.arange(dim), -span) if span > 1 else self.b.arange(dim)
-        return self.b.op("eq", group, (dim.extent - span) * self.reverse)
+        """Which groups of `span` positions have no data before them, in the scan's direction."""
+        if self.reverse and self.count is not None:
+            return self.b.negated(self.has_data(dim, span, 2))
+        return self.b.op("eq", self._group(dim, span), (dim.extent - span) * self.reverse)
+
+    def flagged(self, totals: Element, dim: Dim, runs: Value) -> tuple[Combine, Element]:
+        """The combine and the leaves for a backend's scan over the totals of `runs`, which knows no padding."""
+        if self.count is None:
+            return self.combine, totals
+        has_data = self.b.op("lt", self.b.op("mul", runs, self.extent // dim.extent), self.count)
+        return _padded(self.combine, self.reverse), [*totals, self.b.cast(has_data, torch.int32)]
+
+    def total(self, earlier: Element, later: Element, dim: Dim, span: int = 1) -> list[Value]:
+        """Of each group of `span` positions, from its halves."""
+        low = later if self.reverse else earlier
+        totals = self.b.select(self.has_data(dim, span, 1), self.b.apply(self.combine, earlier, later), low)
+        return [named(value, "pair") for value in totals]
 
 
 class Runs:
@@ -68,7 +98,7 @@ class Runs:
         while dim.run > 1:
             half = replace(dim, run=dim.run // 2)
             earlier, later = steps.ordered(*zip(*(unzip(steps.b, leaf, dim, half) for leaf in leaves)))
-            leaves, dim = steps.paired(earlier, later), half
+            leaves, dim = steps.total(earlier, later, half), half
             self._levels.append((dim, earlier))
         self.totals = leaves
 
@@ -98,14 +128,15 @@ class Butterfly:
         b = steps.b
         for distance in (1 << bit for bit in range(dim.extent.bit_length() - 1)):
             is_later = named(b.op("eq" if steps.reverse else "ne", b.op("and", b.arange(dim), distance), 0), "is_later")
-            others = _leafwise(b, "exchange", leaves, dim, "other", distance=distance)
+            others = leafwise(b, "exchange", leaves, dim, "other", distance=distance)
             earlier, later = b.select(is_later, others, leaves), b.select(is_later, leaves, others)
-            leaves = steps.paired(leaves, others) if steps.combine.commutative else steps.paired(earlier, later)
+            halves = (leaves, others) if steps.combine.commutative and steps.count is None else (earlier, later)
+            leaves = steps.total(*halves, dim, 2 * distance)
             self._levels.append((2 * distance, is_later, earlier))
         self._totals = leaves
 
     def total(self) -> Element:
-        return _leafwise(self._steps.b, "uniform", self._totals, self._dim, "total")
+        return leafwise(self._steps.b, "uniform", self._totals, self._dim, "total")
 
     def located_total(self) -> tuple[Element, Value]:
         return self.total(), self._steps.b.all([])
@@ -121,17 +152,43 @@ class Butterfly:
         return after, before, end
 
 
-class Scanned:
-    """The totals go through the backend's own scan, which crosses all the warps in one step."""
+class Prefixed:
+    """The backend gives each run its prefix, in either direction. Nothing has to be kept for the way down."""
 
     def __init__(self, steps: Steps, leaves: Element, dim: Dim) -> None:
-        self._steps, self._dim = steps, dim
-        self._scanned, self._totals = scan(steps.b, steps.combine, self._moved(leaves, "flipped"), dim)
+        self._steps, self._dim, self._leaves = steps, dim, leaves
+        combine, operands = steps.flagged(leaves, dim, steps.b.arange(dim))
+        results = scan(steps.b, combine, operands, dim, "prefixes", reverse=steps.reverse)
+        self._prefixes, self._totals = (each[: len(leaves)] for each in results)
+
+    def total(self) -> Element:
+        return self._totals
+
+    def located_total(self) -> tuple[Element, Value]:
+        return self._totals, self._steps.b.all([])
+
+    def states(self, prefix: Element, is_missing: Value) -> States:
+        steps, b, is_first = self._steps, self._steps.b, named(self._steps.is_first(self._dim), "is_first")
+        before = self._prefixes
+        if not is_missing.constant:
+            before = b.select(is_first, prefix, steps.preceded(prefix, before, is_missing, "before"))
+        after = steps.preceded(before, self._leaves, b.all([is_missing, is_first]), "after")
+        return after, before, steps.preceded(prefix, self._totals, is_missing, "end")
+
+
+class Scanned:
+    """The totals go through the backend's own scan, which goes forwards and crosses all the warps in one step."""
+
+    def __init__(self, steps: Steps, leaves: Element, dim: Dim) -> None:
+        self._steps, self._dim, b = steps, dim, steps.b
+        runs = b.op("sub", dim.extent - 1, b.arange(dim)) if steps.reverse else b.arange(dim)
+        combine, operands = steps.flagged(self._moved(leaves, "flipped"), dim, runs)
+        self._scanned, self._totals = (each[: len(leaves)] for each in scan(b, combine, operands, dim))
 
     def _moved(self, values: Element, name: str, step: int = 0) -> Element:
         if not (self._steps.reverse or step):
             return values
-        return _leafwise(self._steps.b, "move", values, self._dim, name, flip=self._steps.reverse, step=step)
+        return leafwise(self._steps.b, "move", values, self._dim, name, flip=self._steps.reverse, step=step)
 
     def total(self) -> Element:
         return self._totals
@@ -149,17 +206,19 @@ class Scanned:
         return self._moved(after, "after"), before, steps.preceded(prefix, self._totals, is_missing, "end")
 
 
-def scan(b: Builder, combine: Combine, leaves: Element, dim: Dim) -> tuple[list[Value], list[Value]]:
+def scan(
+    b: Builder, combine: Combine, leaves: Element, dim: Dim, op: str = "scan", **attributes: Any
+) -> tuple[list[Value], list[Value]]:
     """The backend's own scan, and its totals."""
     dims = joined([dim, *(each for leaf in leaves for each in leaf.dims)])
     operands = tuple(b.broadcast(leaf, dims) for leaf in leaves)
     scanned = [Value(leaf.dtype, dims, "scanned") for leaf in operands]
     totals = [Value(leaf.dtype, without(dims, dim), "total") for leaf in operands]
-    b.body.append(Let("scan", operands, (*scanned, *totals), {"combine": b.function(combine), "dim": dim}))
+    b.body.append(Let(op, operands, (*scanned, *totals), {"combine": b.function(combine), "dim": dim, **attributes}))
     return scanned, totals
 
 
-def _leafwise(b: Builder, op: str, values: Element, dim: Dim, name: str, **attributes: Any) -> list[Value]:
+def leafwise(b: Builder, op: str, values: Element, dim: Dim, name: str, **attributes: Any) -> list[Value]:
     """Values over the same dims go together, to share their barriers. One that lacks `dim` stays as it is."""
     results: dict[Value, Value] = {}
     for dims in dict.fromkeys(value.dims for value in values if dim in value.dims):

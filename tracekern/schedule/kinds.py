@@ -21,7 +21,8 @@ def looped(tiler: Tiler) -> Plan:
         sharing = shapes.SHARING_ROWS[-1:] if work.limits.rearranges else shapes.SHARING_ROWS
         width = next((n for n in sharing if work.fills(n, times=8)), 1)
     elif shape is shapes.COSTLY_COMBINE:
-        vector = shape.elements
+        vector, is_long = shape.elements, work.length >= 8 * tiler.capacity(shapes.COSTLY_LONG_ROWS)
+        shape = shapes.COSTLY_LONG_ROWS if is_long else shape
     elif work.is_down_columns:
         return _looped_down_columns(tiler)
     elif not work.is_along_rows and work.whole <= shapes.COLUMNS:
@@ -38,7 +39,8 @@ def _looped_down_columns(tiler: Tiler) -> Plan:
     if work.has_many_columns:
         shape, width = shapes.OWN_LANES, wide
     elif is_plain and has_bytes and wide == shapes.WIDE_COLUMNS and work.fills(wide):
-        shape, width = shapes.LOOPED_BYTE_COLUMNS, wide  # whose rows then fill a line
+        width = wide  # whose rows then fill a line
+        shape = shapes.LOOPED_BYTE_COLUMNS if work.limits.is_slow_across_warps else shapes.LOOPED_BYTE_COLUMNS_BY_WARPS
     else:
         is_light = shapes.LOOPED_COLUMNS.per_thread(work.element_bytes) == shapes.LOOPED_COLUMNS.elements
         shape = shapes.LOOPED_COLUMNS if is_light and is_plain else shapes.LOOPED_HEAVY_COLUMNS

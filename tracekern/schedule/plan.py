@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import torch
 
@@ -16,6 +16,8 @@ WARP = 32
 VECTOR_BYTES, SECTOR_BYTES, LINE_BYTES = 16, 32, 128
 REGISTERS = 1 << 16  # of a multiprocessor
 
+Top: TypeAlias = Literal["butterfly", "prefixed", "scanned"]  # how a tree's steps between threads go
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -23,6 +25,7 @@ class Limits:
 
     multiprocessors: int = 132
     has_dot: bool = False
+    has_prefixes: bool = False  # a scan in either direction that gives the state before each position
     copies_small_values: bool = False  # across threads, and then tests only one copy in a loop's condition
     is_slow_across_warps: bool = False  # except in its own scan
     scans_only_whole_tiles: bool = False  # its scan reads the wrong lane where lanes hold copies of the operand
@@ -57,6 +60,14 @@ class Dim:
 
 
 @dataclass(frozen=True)
+class Compact:
+    """A second layout of the tile, without one of its axes, and the nodes that are computed in it."""
+
+    dims: Mapping[Axis, Dim]
+    nodes: frozenset[Node] = frozenset()
+
+
+@dataclass(frozen=True)
 class Plan:
     kind: Kind | Literal["pointwise"]
     dims: Mapping[Axis, Dim]  # in memory order, slowest first
@@ -72,8 +83,9 @@ class Plan:
     lead: int = 0
     least_polled: int = 1  # words in one poll of a board
     products: Mapping[Node, torch.dtype] = field(default_factory=dict)  # sums that matrix units do, and on what dtype
-    trees: frozenset[Node] = frozenset()  # folds that go as a tree, and not through the backend's own scan
-    scanned_tops: frozenset[Node] = frozenset()  # trees that leave the steps between threads to that scan
+    trees: Mapping[Node, Top] = field(default_factory=dict)  # folds that don't go through the backend's own scan
+    shares: Mapping[Node, Axis] = field(default_factory=dict)  # stores of totals that lanes share out along an axis
+    compact: Compact = Compact({})
     guides: frozenset[Node] = frozenset()  # loads that are repeated over the whole tile
 
     @property

@@ -5,8 +5,10 @@ from dataclasses import replace
 from tracekern.facts import Facts, product
 from tracekern.fuse.kernel import Kernel
 from tracekern.schedule import kinds, shapes, special
+from tracekern.schedule.compact import compacted
 from tracekern.schedule.options import Kind, Schedule
 from tracekern.schedule.plan import REGISTERS, Limits, Plan
+from tracekern.schedule.shares import shared_stores
 from tracekern.schedule.tiling import Tiler
 from tracekern.schedule.work import Work, leaf_bytes
 
@@ -16,10 +18,12 @@ _OF_KIND = {"persistent": kinds.persistent, "looped": kinds.looped, "split": kin
 def schedule(kernel: Kernel, facts: Facts, limits: Limits, options: Schedule) -> Plan:
     is_small = options == Schedule() and facts.at_least(shapes.SMALL, product(axis.size for axis in kernel.axes))
     work = Work(kernel, facts.without_divisors() if is_small else facts, limits, is_small)
-    plan = _plan(Tiler(work, options))
+    plan = compacted(work, _plan(Tiler(work, options)))
     registers = options.registers or plan.registers
     registers = registers and min(registers, REGISTERS // plan.threads)
-    return replace(plan, is_small=is_small, registers=registers, streams=work.streams)
+    return replace(
+        plan, is_small=is_small, registers=registers, streams=work.streams, shares=dict(shared_stores(kernel, plan))
+    )
 
 
 def _plan(tiler: Tiler) -> Plan:

@@ -71,6 +71,9 @@ def trees(tiler: Tiler) -> Plan | None:
     else:
         shape, width = shapes.TREE_COLUMNS, width if work.fills(width) else tiler.width(shapes.COLUMNS // 2)
         vector = min(tiler.run(), width // WARP) or None
+        # A lone block on each multiprocessor has to keep more loads in flight, if its registers allow.
+        if not work.fills(width, times=1.12) and not work.traffic.is_scalar and work.element_bytes <= 32:
+            shape = shapes.TREE_FEW_COLUMNS
     elements = work.length * work.whole * width
     if work.length <= tiler.options.tile if tiler.options.tile else elements <= tiler.capacity(largest):
         is_full = largest is shapes.LONGEST_TREE_COLUMNS and elements == tiler.capacity(largest)
@@ -83,16 +86,15 @@ def trees(tiler: Tiler) -> Plan | None:
     is_long = elements > shapes.MOST_STEPS_BEFORE_SPLIT * tiler.capacity(shape)
     if is_long and not work.fills(width, times=2 if work.is_along_rows else 1):
         return _split_trees(tiler)
-    if shape is shapes.TREE_EXPANDING and work.limits.rearranges and (tiler.options.tile or 0) > shapes.TREE_RUN:
-        # Shorter runs keep its sums within fewer warps, but leave no registers for a prefetch.
-        plan = tiler.looped(shape, width, shapes.SHORTEST_RUN)
-        return replace(plan, prefetch=bool(tiler.options.prefetch), fences_loads=False)
     return tiler.looped(shape, width, vector)
 
 
 def _split_trees(tiler: Tiler) -> Plan:
     work, holds = tiler.work, tiler.work.is_single_pass
+    vector = 1 if work.is_down_columns else None  # each column of a vector would repeat the steps between threads
     if not work.facts.at_least(shapes.BRIEF, product(axis.size for axis in work.kernel.axes)):
-        return tiler.split(shapes.TREE_SPLIT, tiler.width(shapes.SPLIT_COLUMNS // 2), None, holds)
-    vector = 1 if work.is_down_columns else None
+        words = work.traffic.loaded_words * shapes.TREE_SPLIT_COLUMNS.per_thread(work.element_bytes)
+        would_spill = work.limits.rearranges and words > shapes.MOST_REARRANGED_WORDS
+        shape = shapes.TREE_SPLIT_COLUMNS if work.is_down_columns and not would_spill else shapes.TREE_SPLIT
+        return tiler.split(shape, tiler.width(shapes.SPLIT_COLUMNS // 2), vector, holds)
     return tiler.split(shapes.TREE_SPLIT_BRIEF, tiler.width(shapes.BRIEF_COLUMNS), vector, holds, shapes.BRIEF_RADIX)

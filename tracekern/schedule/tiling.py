@@ -15,7 +15,7 @@ from tracekern.schedule.guides import guiding_loads
 from tracekern.schedule.layout import lay_out
 from tracekern.schedule.options import Kind, Schedule
 from tracekern.schedule.passes import passes
-from tracekern.schedule.plan import SECTOR_BYTES, VECTOR_BYTES, WARP, Plan
+from tracekern.schedule.plan import SECTOR_BYTES, VECTOR_BYTES, WARP, Plan, Top
 from tracekern.schedule.shapes import Shape
 from tracekern.schedule.work import Work, leaf_bytes
 
@@ -172,17 +172,17 @@ class Tiler:
         dims = lay_out(order, extents, folded, in_runs, walked, warps, vector, ascends, outer_run)
         plan = Plan(kind, dims, walked, prod(dim.warps for dim in dims.values()))
         self._check_room(plan)
-        trees = frozenset(fold for fold in work.ordered if self._is_tree(fold, plan))
-        if not trees:
-            return plan
-        scanned_tops = frozenset(fold for fold in trees if self._scans_top(fold, plan))
-        return replace(plan, trees=trees, scanned_tops=scanned_tops, guides=guiding_loads(work.kernel, dims))
+        trees = {fold: self._top(fold, plan) for fold in work.ordered if self._is_tree(fold, plan)}
+        return replace(plan, trees=trees, guides=guiding_loads(work.kernel, dims)) if trees else plan
 
-    def _scans_top(self, fold: Node, plan: Plan) -> bool:
-        """Along an outer dim, the backend's scan pays only if nothing has to be mirrored or carried."""
+    def _top(self, fold: Node, plan: Plan) -> Top:
         work, dim = self.work, plan.dims[fold.detail.axis]
+        if work.limits.has_prefixes and dim.lanes >= shapes.FEWEST_PREFIXED:
+            return "prefixed"
+        # Along an outer dim, the backend's scan pays only if nothing has to be mirrored or carried.
         suits = dim.place == plan.rank - 1 or (plan.kind == "persistent" and not work.has_reverse_scans)
-        return work.limits.is_slow_across_warps and dim.warps > 1 and suits and not _is_narrow(fold, plan)
+        is_scanned = work.limits.is_slow_across_warps and dim.warps > 1 and suits and not _is_narrow(fold, plan)
+        return "scanned" if is_scanned else "butterfly"
 
     def _is_tree(self, fold: Node, plan: Plan) -> bool:
         work, dim = self.work, plan.dims[fold.detail.axis]

@@ -3,7 +3,6 @@
 import platform
 import re
 import shlex
-from contextvars import copy_context
 from pathlib import Path
 
 import cutlass
@@ -13,10 +12,10 @@ from cutlass import AddressSpace, Int32, cute, runtime
 from cutlass.cute.runtime import make_fake_stream, make_ptr
 
 from tracekern.backends.cute.emit import CuteWriter
-from tracekern.backends.cute.repairs import FINDS_OWNERS_BY_LANE, inverts_a_tested_thread_id
 from tracekern.backends.gpu import KernelBackend, Launcher, load_module
 from tracekern.lower.program import TileProgram
 from tracekern.program import Launch, MachineCode
+from tracekern.schedule.plan import Limits
 
 
 class CuteBackend(KernelBackend):
@@ -27,6 +26,7 @@ class CuteBackend(KernelBackend):
         *(platform.machine(), torch.backends.cpu.get_cpu_capability()),
     )
     environment_prefix = "CUTE_DSL_"
+    limits = Limits(has_prefixes=True)
 
     def why_not(self, device: torch.device) -> str | None:
         if device.type == "cuda":
@@ -37,14 +37,6 @@ class CuteBackend(KernelBackend):
         return CuteWriter(program).module()
 
     def compile(self, launch: Launch, capability: int, folder: Path) -> MachineCode:
-        code = self._compile(launch, capability, folder)
-        if not inverts_a_tested_thread_id(code.ptx):
-            return code
-        (again := folder / "again").mkdir()
-        (context := copy_context()).run(FINDS_OWNERS_BY_LANE.set, True)
-        return context.run(self._compile, launch, capability, again)
-
-    def _compile(self, launch: Launch, capability: int, folder: Path) -> MachineCode:
         module = load_module(launch.source)
         pointers = [make_ptr(dtype, 0, AddressSpace.gmem) for dtype in module.POINTEES]
         arguments = (Int32(0), make_fake_stream(), *pointers, *(dtype(0) for dtype in module.SCALARS))

@@ -32,6 +32,7 @@ OPS = {
     "barrier": "cute.arch.sync_threads()",
 }
 _MOST_RESIDENT_BLOCKS = 16  # on the GPUs that take the fewest
+_COLLECTIVES = ("scan", "prefixes", "reduce", "exchange")
 _TYPES = {torch.bool: "Boolean", torch.bfloat16: "BFloat16"}
 
 
@@ -41,7 +42,11 @@ def type_name(dtype: torch.dtype) -> str:
 
 def _crosses_warps(let: Let) -> bool:
     dim = let.attributes["dim"]
-    return dim.warps > 1 and let.attributes.get("distance", dim.extent) >= dim.lanes * dim.rounds
+    return (
+        let.op in _COLLECTIVES
+        and dim.warps > 1
+        and let.attributes.get("distance", dim.extent) >= dim.lanes * dim.rounds
+    )
 
 
 class CuteWriter(Writer):
@@ -116,8 +121,10 @@ class CuteWriter(Writer):
             columns = prod(each.run * each.rounds for each in let.operands[0].dims if each != dim)
             return columns * (self.plan.threads // dim.lanes) * sum(each.dtype.itemsize for each in let.operands)
 
-        exchanges = (let for let in lets(self.program.body) if let.op in ("scan", "reduce", "exchange"))
-        return max((need(let) for let in exchanges if _crosses_warps(let)), default=0)
+        exchanges = (let for let in lets(self.program.body) if let.op in _COLLECTIVES)
+        moved = (let.results[0] for let in lets(self.program.body) if let.op == "relaid")
+        sizes = [value.dtype.itemsize * prod(dim.extent for dim in value.dims) for value in moved]
+        return max((*sizes, *(need(let) for let in exchanges if _crosses_warps(let))), default=0)
 
     def constant(self, value: Value) -> str:
         return f"ops.constant({number(value)}, {self._type(value.dtype)})"
@@ -136,6 +143,8 @@ class CuteWriter(Writer):
                 return f"ops.arange({self._dims[attributes['dim']]})"
             case "broadcast":
                 return f"ops.broadcast({{0}}, {self._named(let.results[0].dims)})"
+            case "relaid":
+                return f"memory.relaid({{0}}, {self._named(let.results[0].dims)})"
             case "flip_vectors":
                 return f"memory.flip_vectors({{0}}, {attributes['vector']})"
             case "zip":
@@ -158,7 +167,8 @@ class CuteWriter(Writer):
 
     def _options(self, let: Let) -> str:
         commutes = let.op == "reduce" and let.attributes["combine"].commutative
-        return ", commutes=True" * commutes + f", threads={self.plan.threads}" * _crosses_warps(let)
+        order = ", commutes=True" * commutes + ", reverse=True" * let.attributes.get("reverse", False)
+        return order + f", threads={self.plan.threads}" * _crosses_warps(let)
 
     def statement(self, let: Let) -> None:
         operands = self.texts(let.operands)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -43,9 +43,12 @@ class Line:
     dim: Dim
     threads: int
     function: Callable[..., Any] | None = None
+    reverse: bool = False  # numbers them, and each one's own elements, from the other end
 
     def __post_init__(self) -> None:
-        self.lane, self.warp = lane_of(self.dim), warp_of(self.dim)
+        self.lane, self.warp, self._step = lane_of(self.dim), warp_of(self.dim), -1 if self.reverse else 1
+        if self.reverse:
+            self.lane, self.warp = self.lane ^ self.dim.lanes - 1, self.warp ^ self.dim.warps - 1
 
     def combine(self, left: Element, right: Element) -> Element:
         assert self.function is not None
@@ -55,10 +58,10 @@ class Line:
     def columns(self, leaves: Sequence[Tile]) -> list[Column]:
         place = leaves[0].dims.index(self.dim)
         arrays = (np.moveaxis(leaf.registers, place, -1).reshape(-1, self.dim.rounds * self.dim.run) for leaf in leaves)
-        return [list(zip(*rows)) for rows in zip(*arrays)]
+        return [list(zip(*rows))[:: self._step] for rows in zip(*arrays)]
 
     def tiles(self, columns: Sequence[Column], dims: tuple[Dim, ...]) -> list[Tile]:
-        elements = (element for column in columns for element in column)
+        elements = (element for column in columns for element in column[:: self._step])
         return [gathered_along(dims, self.dim, scalars) for scalars in zip(*elements)]
 
     def totals(self, elements: Sequence[Element], dims: tuple[Dim, ...]) -> list[Tile | Scalar]:
@@ -138,18 +141,14 @@ class Line:
         return self.from_lane(wanted, previous >> run.bit_length() - 1), self.from_lane(end, lanes - 1)
 
 
-def scan(combine: Callable[..., Any], leaves: Sequence[Tile], dim: Dim, threads: int = 0) -> list[Tile | Scalar]:
-    """The scanned leaves, then their totals."""
-    line = Line(dim, threads, combine)
-    columns = [[list(accumulate(run, line.combine)) for run in _chunks(each, dim.run)] for each in line.columns(leaves)]
-    # Each run gets one prefix, put together from the earlier lanes, rounds and warps that exist.
-    prefixes: list[list[tuple[Element, Scalar | bool] | None]] = []
-    totals: list[Element] = []
+def _before_runs(line: Line, columns: Sequence[Column]) -> tuple[list[list[Any]], list[Element]]:
+    """From each run's total, its prefix out of the earlier lanes, rounds and warps that exist. Also the totals."""
+    dim, prefixes, totals = line.dim, list[list[tuple[Element, Scalar | bool] | None]](), list[Element]()
     for runs in columns:
         prefixes.append([])
         total = None
         for run in runs:
-            end = line.scan_lanes(run[-1], dim.lanes)
+            end = line.scan_lanes(run, dim.lanes)
             prefix = (line.from_lane(end, line.lane - 1), line.lane > 0) if dim.lanes > 1 else None
             prefixes[-1].append(prefix if total is None else _preceded(line, (total, True), prefix))
             end = line.from_lane(end, dim.lanes - 1)
@@ -161,6 +160,24 @@ def scan(combine: Callable[..., Any], leaves: Sequence[Tile], dim: Dim, threads:
         for n, column in enumerate(gathered_totals):
             before, totals[n] = line.scan_warps(column, lanes)
             prefixes[n] = [_preceded(line, (before, line.warp > 0), prefix) for prefix in prefixes[n]]
+    return prefixes, totals
+
+
+def prefixes(
+    combine: Callable[..., Any], leaves: Sequence[Tile], dim: Dim, reverse: bool = False, threads: int = 0
+) -> list[Tile | Scalar]:
+    """Along a dim of runs of one: the fold of the positions before each, undefined at the first. Then the totals."""
+    line = Line(dim, threads, combine, reverse)
+    before, totals = _before_runs(line, columns := line.columns(leaves))
+    columns = [[prefix[0] if prefix else own for prefix, own in zip(*each)] for each in zip(before, columns)]
+    return [*line.tiles(columns, leaves[0].dims), *line.totals(totals, leaves[0].dims)]
+
+
+def scan(combine: Callable[..., Any], leaves: Sequence[Tile], dim: Dim, threads: int = 0) -> list[Tile | Scalar]:
+    """The scanned leaves, then their totals."""
+    line = Line(dim, threads, combine)
+    columns = [[list(accumulate(run, line.combine)) for run in _chunks(each, dim.run)] for each in line.columns(leaves)]
+    prefixes, totals = _before_runs(line, [[run[-1] for run in runs] for runs in columns])
     scanned = [
         [_preceded(line, prefix, (element, True))[0] for run, prefix in zip(runs, starts) for element in run]
         for runs, starts in zip(columns, prefixes)
@@ -177,6 +194,12 @@ def _preceded(line: Line, first: Any, second: Any) -> Any:
     both = both if has_left is True else _pick(has_left, both, right)
     both = both if has_right is True else _pick(has_right, both, left)
     return both, True if has_left is True or has_right is True else has_left | has_right
+
+
+def own_totals(combine: Callable[..., Any], leaves: Sequence[Tile], dim: Dim) -> list[Tile]:
+    line, threads = Line(dim, 0, combine), replace(dim, run=1, rounds=1)
+    totals = [[functools.reduce(line.combine, column)] for column in line.columns(leaves)]
+    return Line(threads, 0).tiles(totals, tuple(threads if each == dim else each for each in leaves[0].dims))
 
 
 def reduce(

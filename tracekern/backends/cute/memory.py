@@ -1,4 +1,4 @@
-"""Global memory, for generated CuTe kernels: vector loads and stores, and a split kernel's board."""
+"""Memory, for generated CuTe kernels: vector loads and stores, changes of layout, and a split kernel's board."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
@@ -12,11 +12,10 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
 from cutlass.cutlass_dsl import if_generate
 
-from tracekern.backends.cute.ops import constant, select
-from tracekern.backends.cute.repairs import FINDS_OWNERS_BY_LANE
+from tracekern.backends.cute.ops import arange, constant, select
 from tracekern.backends.cute.tile import Scalar, Tile, dims_of, gathered, gathered_along, spread, thread_bits, thread_id
 from tracekern.lower.program import READY
-from tracekern.schedule.plan import WARP, Dim
+from tracekern.schedule.plan import VECTOR_BYTES, WARP, Dim
 
 
 def _vectors(value: Tile | Scalar, dims: Sequence[Dim], vector: int, along: Dim | None) -> Iterator[Any]:
@@ -85,7 +84,9 @@ def zeros_like(loaded: Tile | Scalar) -> Tile | Scalar:
 
 def _is_owner(dims: Sequence[Dim]) -> Scalar:
     """Threads that differ only along other dims hold the same values, and the first of them writes."""
-    thread = (cute.arch.lane_idx() | thread_id() & -WARP) if FINDS_OWNERS_BY_LANE.get() else thread_id()
+    # Where ptxas up to 13.3 knows that `x == 0`, it takes `~x & y` for `x & y`, and an address may hold the inverted
+    # thread id. From the lane it learns nothing about that id.
+    thread = cute.arch.lane_idx() | thread_id() & -WARP
     return thread & ~sum(map(thread_bits, dims)) == 0
 
 
@@ -124,6 +125,24 @@ def store(
     for is_wanted, offset, *each in _traded(parts, trades) if trades else parts:
         data = Vector.from_elements(tuple(each), word) if count > 1 else each[0]
         if_generate(is_wanted, partial(cute.arch.store, pointer + offset, data, **_eviction(last)))
+
+
+def relaid(value: Tile, dims: tuple[Dim, ...]) -> Tile:
+    """The same positions in another layout, by way of shared memory."""
+    dtype = type(value.registers.flat[0])
+    buffer = cute.recast_ptr(cute.arch.get_dyn_smem(Int8, VECTOR_BYTES), dtype=dtype)
+
+    def places(dims: Sequence[Dim]) -> dict[str, Any]:
+        offsets: Any = 0
+        for dim in dims:
+            offsets = offsets * dim.extent + arange(dim)
+        return {"offsets": offsets, "vector": min(dims[-1].run, 8 * VECTOR_BYTES // dtype.width)}
+
+    store(buffer, values=value, **places(value.dims))
+    cute.arch.sync_threads()
+    loaded = load(buffer, **places(dims))
+    cute.arch.sync_threads()
+    return Tile(dims, loaded.registers)
 
 
 def _update(atomic: Callable[..., Any], pointer: Any, offsets: Any, values: Any, mask: Any) -> None:

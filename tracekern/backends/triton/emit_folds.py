@@ -5,11 +5,12 @@ each thread a run of neighbours, which it folds without talking to the others.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 
 from tracekern.backends.source import Writer, as_tuple
 from tracekern.backends.triton.syntax import arange, columns_after, shape_of
 from tracekern.lower.program import Let, Value, lets
-from tracekern.schedule.plan import Dim
+from tracekern.schedule.plan import WARP, Dim
 
 
 def _is_ordered(let: Let) -> bool:
@@ -17,6 +18,12 @@ def _is_ordered(let: Let) -> bool:
     return let.op in ("scan", "unzip", "zip", "exchange") or (
         let.op == "reduce" and not let.attributes["combine"].commutative
     )
+
+
+def _clashes_in_banks(dim: Dim, total: Value) -> bool:
+    """Whether `tl.reduce` along `dim` would have most of a warp's lanes wait for one bank of shared memory."""
+    is_outer = bool(total.dims) and (total.dims[-1].place or 0) > (dim.place or 0)
+    return is_outer and dim.lanes == 1 and 1 < dim.warps <= 4 and dim.warps * total.dims[-1].run >= WARP // 2
 
 
 def _columns(let: Let) -> int:
@@ -72,6 +79,8 @@ class Folds:
     def write(self, let: Let) -> None:
         w, dim, count = self._writer, let.attributes["dim"], len(let.operands)
         leaves, totals, combine = w.texts(let.operands), let.results[-count:], w.functions[let.attributes["combine"]]
+        if not _is_ordered(let) and count == 1 and _clashes_in_banks(dim, totals[0]):
+            return self._reduce_by_warps(let)
         if not _is_ordered(let):
             arguments = f"{_operands(leaves)}, {self._axis(dim, totals[0])}, {combine}"
             keep = ", keep_dims=True" * bool(totals[0].dims)
@@ -82,6 +91,16 @@ class Folds:
             return self._scan_dealt(let, names, shape)
         self._scan(names, leaves, dim.place, combine)
         self._take_last(names, totals, dim, shape)
+
+    def _reduce_by_warps(self, let: Let) -> None:
+        w, dim, (leaf,) = self._writer, let.attributes["dim"], let.operands
+        combine, place, shape = w.functions[let.attributes["combine"]], dim.place, shape_of(leaf.dims, self._rank)
+        own, parts = w.fresh("own"), [w.fresh("part") for _ in range(dim.warps)]
+        by_warps = [*shape[:place], dim.extent // dim.warps, dim.warps, *shape[place + 1 :]]
+        w.line(f"{own} = tl.reduce(tl.reshape({w.text(leaf)}, {by_warps}), {place}, {combine})")
+        w.assign(parts, f"runs.of_each_warp({own}, {place}, {_columns(let)}, {leaf.dims[-1].run})")
+        total = reduce(lambda left, right: f"{combine}({left}, {right})", parts)
+        w.line(f"{w.declare(let.results[0])} = {total}")
 
     def _axis(self, dim: Dim, total: Value) -> int | None:
         """The axis to reduce. None, for all, leaves a scalar."""
@@ -113,7 +132,12 @@ class Folds:
     def _take_last(self, scanned: list[str], totals: Sequence[Value], dim: Dim, shape: list[int]) -> None:
         """Defines the totals that are used."""
         w, extent = self._writer, shape[dim.place or 0]
-        if used := [(leaf, total) for leaf, total in zip(scanned, totals) if w.is_used(total)]:
+        used = [(leaf, total) for leaf, total in zip(scanned, totals) if w.is_used(total)]
+        if len(used) > 2 and extent == dim.warps and _clashes_in_banks(dim, totals[0]):
+            where = f"{dim.place}, {columns_after(dim, totals[0].dims)}, {totals[0].dims[-1].run}"
+            for leaf, total in used:
+                w.line(f"{w.declare(total)} = runs.of_each_warp({leaf}, {where})[{extent - 1}]")
+        elif used:
             is_last = f"{arange(extent, dim.place, self._rank)} == {extent - 1}"
             arguments = f"{is_last}, {self._axis(dim, totals[0])}, {bool(totals[0].dims)}"
             leaves = as_tuple(leaf for leaf, _ in used)

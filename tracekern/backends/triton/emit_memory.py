@@ -36,7 +36,7 @@ class Memory:
                 return f"tiles.opaque({load!r}, {arguments[0]}, {{1}}, {zero}, {is_pure})"
             buffer = let.attributes["pointer"].buffer
             is_aside = isinstance(buffer, Checkpoints) or (self._plan.trees and buffer in self._writer.program.scratch)
-            if self._hides_all or is_aside:
+            if self._hides_all or is_aside or let.attributes.get("is_share"):
                 instruction, value = (load, zero) if let.op == "load" else ("st", "{2}")
                 return f"tiles.opaque({instruction!r}, {arguments[0]}, {{1}}, {value})"
         vector, dim = let.attributes["vector"], let.attributes.get("along") or next(reversed(offsets.dims), None)

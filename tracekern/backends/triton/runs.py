@@ -102,3 +102,26 @@ def undeal(x: tl.tensor, run: tl.constexpr, runs: tl.constexpr, apart: tl.conste
     """Puts an outer dim whose runs are dealt out to threads in the order of its positions."""
     dealt = tl.reshape(x, [x.numel // (run * runs * apart), run, runs, apart])
     return tl.reshape(tl.permute(dealt, 0, 2, 1, 3), x.shape)
+
+
+@triton.jit
+def _parts(x: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    """Takes apart each group of `count` neighbours, with the last one last."""
+    if count == 1:
+        parts = (x,)
+    else:
+        even, odd = deinterleave(x)
+        parts = _parts(even, count // 2) + _parts(odd, count // 2)
+    return parts
+
+
+@triton.jit
+def of_each_warp(x: tl.tensor, axis: tl.constexpr, apart: tl.constexpr, run: tl.constexpr) -> tl.tuple:
+    """The slices of `x` along an axis across warps. Triton's own way there puts all the lanes' runs in one bank."""
+    warps: tl.constexpr = x.shape[axis]
+    lanes: tl.constexpr = x.numel // (warps * run)
+    by_lanes = tl.permute(tl.reshape(x, [x.numel // (warps * apart), warps, apart // run, run]), 1, 3, 0, 2)
+    at = tl.arange(0, x.numel)
+    sources = (at % warps * run + at // warps % run) * lanes + at // (warps * run)
+    gathered = tl.gather(tl.reshape(by_lanes, [x.numel]), sources, 0)
+    return _parts(tl.reshape(gathered, _scaled(_scaled(x.shape, axis, 1, warps), -1, warps, 1)), warps)
