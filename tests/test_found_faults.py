@@ -2,6 +2,9 @@
 
 import math
 import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -215,3 +218,22 @@ def test_a_second_board_whose_totals_thread_zero_publishes(watchdog):
             assert not re.search(rf"setp\S+\s+%p\d+, {thread_id}, 0;", code.ptx)
     if DEVICE.type == "cuda":
         assert torch.equal(fast(*arguments), fast(*arguments, backend="ref"))
+
+
+def test_threads_take_turns_until_a_cute_kernel_has_run():
+    require("cute")
+    from tracekern.backends.cute import with_first_call_alone
+
+    inside, company, start = [], [], threading.Barrier(4)
+
+    def kernel(number):
+        inside.append(number)
+        time.sleep(0.02)
+        company.append(len(inside))
+        inside.remove(number)
+
+    launcher = with_first_call_alone(kernel)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda number: (start.wait(), launcher(number)), range(4)))
+    assert company[0] == 1
+    assert len(company) == 4

@@ -95,10 +95,13 @@ def test_threads(scan, own_streams):
 
 
 def test_threads_that_race_to_compile(gpu_backend):
-    fn = tk.jit(lambda x: (x ^ 5).cumsum(0), backend=gpu_backend, schedule=tk.Schedule("split"))
+    """A race to one kernel's first call made CuTe's runtime hang at the next one's."""
+    fn = tk.jit(lambda x, mask: (x ^ mask).cumsum(0), backend=gpu_backend, schedule=tk.Schedule("split"))
     inputs = [torch.randint(0, 99, (50_000 + 4 * number,), device="cuda") for number in range(8)]
     with ThreadPoolExecutor(8) as pool:
-        torch.testing.assert_close(list(pool.map(fn, inputs)), [(x ^ 5).cumsum(0) for x in inputs])
+        for mask in range(1, 7):
+            found = list(pool.map(fn, inputs, [mask] * 8))
+            torch.testing.assert_close(found, [(x ^ mask).cumsum(0) for x in inputs])
 
 
 def test_graph_replay(scan):

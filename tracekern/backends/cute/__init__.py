@@ -3,6 +3,7 @@
 import platform
 import re
 import shlex
+import threading
 from pathlib import Path
 
 import cutlass
@@ -16,6 +17,22 @@ from tracekern.backends.gpu import KernelBackend, Launcher, load_module
 from tracekern.lower.program import TileProgram
 from tracekern.program import Launch, MachineCode
 from tracekern.schedule.plan import Limits
+
+_FIRST_CALL = threading.Lock()
+
+
+def with_first_call_alone(function: Launcher) -> Launcher:
+    """If threads race to a kernel's first call, the DSL's runtime never frees a lock that each later one spins on."""
+    run: Launcher
+
+    def first(*arguments: float) -> None:
+        nonlocal run
+        with _FIRST_CALL:
+            function(*arguments)
+        run = function
+
+    run = first
+    return lambda *arguments: run(*arguments)
 
 
 class CuteBackend(KernelBackend):
@@ -51,7 +68,7 @@ class CuteBackend(KernelBackend):
 
     def load(self, launch: Launch, code: MachineCode, device: torch.device, folder: Path) -> Launcher:
         (path := folder / "host.o").write_bytes(code.host_code)
-        return runtime.load_module(str(path), enable_tvm_ffi=True)[code.entry]
+        return with_first_call_alone(runtime.load_module(str(path), enable_tvm_ffi=True)[code.entry])
 
 
 BACKEND = CuteBackend()
