@@ -1,10 +1,12 @@
 """The Triton backend. CPU tensors go through Triton's interpreter."""
 
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import triton
@@ -22,6 +24,8 @@ from tracekern.torch_internals import load_cubin
 
 _SCALAR_TYPES = {torch.int32: "i", torch.int64: "l", torch.float32: "f", torch.float64: "d"}
 _NO_SCRATCH = (0, 0)  # Triton ends each kernel's parameters with two pointers of its own
+_IS_3_6 = triton.__version__.startswith("3.6.")
+_ENVIRONMENT = {"DISABLE_MMA_V5": "1"} if _IS_3_6 else {}  # it cannot reshape a factor for sm_100's matrix units
 
 
 class TritonBackend(KernelBackend):
@@ -35,7 +39,7 @@ class TritonBackend(KernelBackend):
         is_slow_across_warps=True,
         scans_only_whole_tiles=True,
         rearranges=True,
-        outer_dims_ascend=triton.__version__.startswith("3.6."),
+        outer_dims_ascend=_IS_3_6,
     )
 
     def why_not(self, device: torch.device) -> str | None:
@@ -62,7 +66,7 @@ class TritonBackend(KernelBackend):
     @contextmanager
     def toolchain_settings(self) -> Iterator[None]:
         # Triton trusts whatever its own cache holds, and fails where it cannot write there.
-        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope(), patch.dict(os.environ, _ENVIRONMENT):
             triton.knobs.cache.dir = folder
             yield
 
