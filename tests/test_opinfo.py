@@ -182,6 +182,8 @@ def samples(name, dtype, device, count, max_size=math.inf, **options):
     entry, refused = ENTRIES[name], REFUSED.get(name, lambda sample: False)
     torch.manual_seed(0)
     inputs = [sample for sample in entry.sample_inputs(device, dtype, **options) if not refused(sample)]
+    if device == "cpu":  # where there is a GPU, factories have samples for it too
+        inputs = [sample for sample in inputs if torch.device(sample.kwargs.get("device") or device).type == device]
     for sample in inputs if getattr(entry, "is_factory_function", False) else ():
         sample.kwargs.setdefault("device", device)
     found = [Sample(entry, sample) for sample in inputs]

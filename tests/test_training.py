@@ -124,7 +124,7 @@ def test_no_nan_crosses_a_reset(backend):
 
 
 def test_an_unused_result_spoils_nothing(backend):
-    a, x = leaf([1e30, 1e30, 1e30, 0.5]), leaf([0, 0, 0, 1])  # the product of `a` overflows
+    a, x = leaf([1e30, 1e30, 2, 0.5]), leaf([0, 0, 0, 1])  # products overflow only where they multiply no state
     _, state = tk.jit(lambda a, x: scan(affine, (a, x), 0), backend=backend)(a, x)
     assert torch.autograd.grad(state[1], a)[0].tolist() == [0, 0, 0, 0]
 
