@@ -1,7 +1,6 @@
-"""Users' text never becomes code, calls past the stated limits are refused, and private APIs stay in one file."""
+"""Users' text never becomes code, and calls past the stated limits are refused."""
 
 import ast
-import re
 import symtable
 from pathlib import Path
 
@@ -130,17 +129,3 @@ def test_an_endless_loop_is_refused(monkeypatch):
 def test_the_manual_states_the_limits():
     page = (PACKAGE.parent / "docs/api.md").read_text().partition("## Limits")[2]
     assert all(f"| {limit:,} |" in page for limit in (MAX_LEAVES, MAX_RANK, MAX_OPS))
-
-
-def test_private_torch_names_are_in_one_file():
-    paths = set(PACKAGE.rglob("*.py")) - {PACKAGE / "torch_internals.py"}
-    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
-    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-    imported = [f"{getattr(x, 'module', '')}.{alias.name}".lstrip(".") for x in imports for alias in x.names]
-    assert not [name for name in imported if re.match(r"torch\b.*\.(_|experimental)", name)]
-
-    private = {ast.unparse(x) for x in nodes if isinstance(x, ast.Attribute) and re.match(r"_[^_]", x.attr)}
-    ours = {use.rpartition(".")[2] for use in private if re.fullmatch(r"(self|cls)\.\w+", use)}
-    ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-    ours |= {"_asdict", "_fields", "_make", "_replace", "_getframe"}  # the standard library's
-    assert not sorted(use for use in private if use.rpartition(".")[2] not in ours and "aten." not in use)

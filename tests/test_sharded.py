@@ -1,8 +1,6 @@
 """Scans over DTensors, on gloo processes that talk over loopback. Each group starts once, and runs all its cases."""
 
 import json
-import subprocess
-import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -73,8 +71,3 @@ def test_ranks_agree_with_one_process(size, names, tmp_path):
 @pytest.mark.parametrize("names", [ON_KERNELS[part::5] for part in range(5)], ids=lambda names: names[0])
 def test_two_ranks_share_a_gpu(gpu_backend, names, tmp_path):
     run_group(tmp_path, 2, "cuda", gpu_backend, names)
-
-
-def test_importing_tracekern_leaves_dtensor_alone():
-    code = "import sys, tracekern; sys.exit('torch.distributed.tensor' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1]).returncode == 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -13,17 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tracekern.errors import TraceError
-from tracekern.tensors import tensors_in
-from tracekern.torch_internals import (
-    TorchDispatchMode,
-    allow_compiled_functions_in_fx,
-    get_unwrapped,
-    is_functorch_wrapped_tensor,
-    pytree,
-    schema,
-    storage_address,
-)
+from tracekern.torch_internals import allow_compiled_functions_in_fx, pytree
 
 if TYPE_CHECKING:
     from tracekern.operands import Operands
@@ -90,39 +80,3 @@ class _TorchScans(TorchFunctionMode):
         # torch leaves it to its compiler to restore the structure of xs, which it has bound to the combine.
         structure = getattr(combine, "keywords", {}).get("spec")
         return results if structure is None else structure.unflatten(results)
-
-
-def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor behind torch.func's. Under `vmap` it holds the whole batch."""
-    while is_functorch_wrapped_tensor(tensor):
-        tensor = get_unwrapped(tensor)
-    return tensor
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    return storage_address(unwrapped(tensor))
-
-
-class ReadOnlyInputs(TorchDispatchMode):
-    """Refuses an op that would write to `inputs` or to a view of one."""
-
-    def __init__(self, inputs: Iterable[torch.Tensor]) -> None:
-        super().__init__()
-        self.storages: Container[int] = {storage_id(x) for x in inputs}
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if schema(op).is_mutable:
-            for position, argument in enumerate(schema(op).arguments):
-                if argument.alias_info is not None and argument.alias_info.is_write:
-                    written = args[position] if position < len(args) else kwargs.get(argument.name)
-                    for x in tensors_in(written):
-                        self.on_write(op, x)
-        return op(*args, **kwargs)
-
-    def on_write(self, op: Any, x: torch.Tensor) -> None:
-        if storage_id(x) in self.storages:
-            raise TraceError(
-                f"`{op.overloadpacket.__name__}` writes to an input or a captured tensor: "
-                "work on a `.clone()`, or use the op that returns its result, and return the new value"
-            )

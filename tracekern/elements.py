@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from tracekern.errors import ArgumentError
-from tracekern.torch_internals import TorchDispatchMode
 
 
 def element_shape(leaf: Any, ndim: Any) -> tuple[int, ...]:
@@ -42,12 +41,3 @@ def mapped(function: Callable[..., Sequence[torch.Tensor]], rank: int, left: Any
         return list(right)
     sides = ([x.reshape(count, *x.shape[rank:]) for x in side] for side in (left, right))
     return [x.reshape(*batch, *x.shape[1:]) for x in torch.vmap(function)(*sides)]
-
-
-class OnStandIns(TorchDispatchMode):
-    """Runs a combine on elements whose values mean nothing, so that a singular matrix is no error."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten._linalg_check_errors.default:
-            return None
-        return op(*args, **(kwargs or {}))

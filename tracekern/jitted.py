@@ -60,7 +60,7 @@ def _in_graph(fn: Any, name: str | None, schedule: Any, autotune: bool, /, *args
     """A call inside `torch.compile`. A function that was jitted there can outlast the graph."""
     if not is_dynamo_compiling():
         return jit(fn, backend=name, schedule=schedule, autotune=autotune)(*args, **kwargs)
-    from tracekern.embed.dynamo import call_in_graph  # slow to import
+    from tracekern.embed.compiling import call_in_graph  # slow to import
 
     backend = kwargs.pop("backend", None) or name
     return call_in_graph(fn, args, kwargs, backend, schedule, autotune)

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from tracekern.elements import OnStandIns
 from tracekern.errors import ArgumentError, UnsupportedError, value_dependence
 from tracekern.tensors import fits, shown
 from tracekern.torch_internals import TorchDispatchMode, pytree, set_forward_grad_enabled
@@ -15,6 +14,15 @@ _UNTAGGED_POINTWISE = frozenset(
     floor_divide hardswish leaky_relu log_sigmoid_forward masked_fill rsub special_ndtr ilshift irshift
     _conj _neg_view complex polar view_as_real""".split()  # noqa: SIM905
 )
+
+
+class OnStandIns(TorchDispatchMode):
+    """Runs a combine on elements whose values mean nothing, so that a singular matrix is no error."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten._linalg_check_errors.default:
+            return None
+        return op(*args, **(kwargs or {}))
 
 
 def probe_elements(

@@ -5,14 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import debug_unwrap
 
-from tracekern.torch_internals import (
-    are_transforms_active,
-    get_unwrapped,
-    is_forward_mode,
-    is_functorch_wrapped_tensor,
-    pytree,
-)
+from tracekern.torch_internals import are_transforms_active, is_forward_mode, pytree, storage_address
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -29,9 +24,19 @@ def resolved(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().resolve_conj()
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor behind torch.func's. Under `vmap` it holds the whole batch."""
+    return debug_unwrap(tensor)
+
+
+def storage_id(tensor: Tensor) -> int:
+    return storage_address(unwrapped(tensor))
+
+
 def is_tracked(tensor: Tensor) -> bool:
     """Whether it requires a gradient, at any level of torch.func's transforms."""
-    return tensor.requires_grad or (is_functorch_wrapped_tensor(tensor) and is_tracked(get_unwrapped(tensor)))
+    inner = debug_unwrap(tensor, recurse=False)
+    return tensor.requires_grad or (inner is not tensor and is_tracked(inner))
 
 
 def may_be_differentiated(tensors: Iterable[Tensor]) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from tracekern.autodiff.folds import sides
 from tracekern.autodiff.products import Sparse, added
 from tracekern.autodiff.steps import Steps
+from tracekern.probes import OnStandIns
 from tracekern.tensors import is_continuous
 from tracekern.torch_internals import TorchDispatchMode, pytree
 
@@ -21,7 +22,7 @@ MOST_SMOOTH_ENTRIES, MOST_JACOBIAN_SIDE = 24, 64  # of an element
 
 _SMOOTH = frozenset(
     """add sub rsub mul div neg reciprocal pow sqrt rsqrt exp expm1 log log1p logaddexp logsumexp sin cos tanh sigmoid
-    mm bmm mv dot addmm addmv baddbmm linalg_cross linalg_inv_ex _linalg_solve_ex _linalg_check_errors sum mean
+    mm bmm mv dot addmm addmv baddbmm linalg_cross linalg_inv_ex _linalg_solve_ex sum mean
     _softmax _log_softmax where masked_fill _conj _neg_view complex view_as_real view_as_complex
     alias clone copy _to_copy view _unsafe_view expand squeeze unsqueeze permute transpose t select slice split
     split_with_sizes unbind cat stack flip roll diagonal diag_embed tril triu gather index index_select
@@ -168,7 +169,7 @@ def _is_smooth(steps: Steps) -> bool:
 def _uses_only(names: Container[str], matters: Callable[[Tensor], bool], steps: Steps) -> bool:
     """Whether each of the combine's ops on a tensor that `matters` is one of `names`, and gives such a tensor."""
     arguments = steps.stand_ins
-    with _OtherOps(names, matters) as others:
+    with OnStandIns(), _OtherOps(names, matters) as others:
         steps.how.combine(*arguments)
     return not others.found
 
@@ -182,8 +183,6 @@ class _OtherOps(TorchDispatchMode):
         return any(isinstance(x, Tensor) and self._matters(x) for x in pytree.tree_leaves(tree))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.aten._linalg_check_errors.default:
-            return None
         results = op(*args, **(kwargs or {}))
         if self._has_any(args) and op.namespace != "prim":
             self.found |= op.overloadpacket.__name__ not in self._names or not self._has_any(results)

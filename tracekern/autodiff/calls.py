@@ -15,10 +15,10 @@ from tracekern.torch_internals import (
     hidden_from_dynamo,
     is_faking,
     is_legacy_batched,
-    is_view,
     legacy_vmap,
     storage_address,
     unwrap_if_dead,
+    view_base,
 )
 from tracekern.trace import Trace
 
@@ -65,7 +65,7 @@ def _unshared(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple[Tens
     """Autograd forbids writes to a Function's result that is a view, and would miss a write to a hidden alias."""
     taken, results = set(map(storage_address, inputs)), []
     for x in outputs:
-        results.append(x.clone() if storage_address(x) in taken else x.detach() if is_view(x) else x)
+        results.append(x.clone() if storage_address(x) in taken else x if view_base(x) is x else x.detach())
         taken.add(storage_address(x))
     return tuple(results)
 

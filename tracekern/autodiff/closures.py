@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tracekern.elements import OnStandIns
+from tracekern.probes import OnStandIns
 from tracekern.tensors import tensors_in
 from tracekern.torch_internals import pytree
 

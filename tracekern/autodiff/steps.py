@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tracekern.autodiff.folds import aligned, batch_shape, fold, sides
 from tracekern.autodiff.products import Sparse, vjp
-from tracekern.elements import OnStandIns
+from tracekern.probes import OnStandIns
 from tracekern.tensors import is_continuous
 from tracekern.trace.primitives import Fold
 from tracekern.trace.scans import segmented

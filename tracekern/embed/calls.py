@@ -47,7 +47,7 @@ class Embedding:
         # On symbolic sizes, each comparison leaves a guard in torch's graph.
         if not (all(map(_is_like, tensors, self.layouts)) and trace.admits(sizes, self.floats)):
             raise TraceError("a tensor that the call captures has been replaced by one of another kind: pass it in")
-        all(map(has_strides, inputs, trace.input_strides(sizes)))
+        all(map(has_strides, inputs, trace.input_strides(sizes)))  # only for the guards: the op copies a misfit
         runner = self.tracked(lambda: lambda inputs, floats: CALL(list(inputs), sizes, self.key))
         outputs = runner(inputs, [self.floats[i] for i in trace.floats])
         return [x.to(device) for x, device in zip(outputs, trace.output_devices)]

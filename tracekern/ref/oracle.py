@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from tracekern.context import Evaluator, ReadOnlyInputs, Scope, evaluating
+from tracekern.context import Evaluator, Scope, evaluating
 from tracekern.elements import select
 from tracekern.errors import explained
 from tracekern.operands import Leaves, Operands
+from tracekern.read_only import ReadOnlyInputs
 from tracekern.ref.cumulative import ACCUMULATING, widened
 from tracekern.torch_internals import disable_current_modes, pytree
 from tracekern.trace.signature import check_tensor, reached

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from tracekern.context import unwrapped
 from tracekern.errors import BadIndexError
+from tracekern.tensors import unwrapped
 from tracekern.torch_internals import assert_on_device
 
 BAD_IDS = "a segment id is outside [0, num_segments), or the ids decrease: if they are not sorted, pass sorted=False"

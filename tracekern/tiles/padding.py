@@ -106,7 +106,7 @@ class Padder:
     # Operands
 
     def _axes(self, *items: Any) -> Axes:
-        """The axes along which any of these batches, atoms or numbers varies, or the size of one of the atoms."""
+        """The axes along which any of these batches, atoms or numbers varies."""
         found = set[int]()
         for item in items:
             if isinstance(item, Batch):

@@ -23,10 +23,6 @@ class Span:
     def is_one_tile(self) -> bool:
         return bool(self.size <= self.block)
 
-    @property
-    def count(self) -> Int:
-        return (self.size + self.block - 1) // self.block
-
     def tiles(self) -> list[Span]:
         """An empty span has one empty tile, which gives the results their shapes."""
         starts = range(0, max(self.size, 1), self.block)

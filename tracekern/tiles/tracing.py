@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracekern.context import SCOPE, ReadOnlyInputs, storage_id
+from tracekern.context import SCOPE
 from tracekern.errors import UnsupportedError
+from tracekern.read_only import ReadOnlyInputs
+from tracekern.tensors import storage_id
 from tracekern.tiles.indexing import TileIndexing, put_arguments
 from tracekern.tiles.primitives import CARRY, INDEX, OPEN_TILES, TILINGS, Axis, Targets, Tiling
 from tracekern.tiles.tile import Int, Span, Tile

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tracekern.autodiff.named import UNDER_TRANSFORMS
-from tracekern.context import ReadOnlyInputs, storage_id
 from tracekern.errors import TraceError, user_location, value_dependence
+from tracekern.read_only import ReadOnlyInputs
 from tracekern.size_limits import check_op_count, check_rank
-from tracekern.tensors import tensors_in
+from tracekern.tensors import storage_id, tensors_in
 from tracekern.tiles.indexing import has_position, load
 from tracekern.torch_internals import (
     DataDependentOutputException,

@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from tracekern.elements import OnStandIns
+from tracekern.probes import OnStandIns
 
 
 @dataclass(frozen=True, eq=False)

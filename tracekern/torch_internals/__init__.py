@@ -1,4 +1,4 @@
-"""The private parts of torch that tracekern uses. They are imported here and nowhere else."""
+"""The private parts of torch that tracekern uses. Nothing outside this package imports or names them."""
 
 # ruff: noqa: F401
 import logging
@@ -15,8 +15,8 @@ from torch._C import _get_deterministic_algorithms as is_deterministic
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _is_fwd_grad_enabled as is_forward_grad_enabled
 from torch._C import _len_torch_function_stack as count_function_modes
-from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor, unwrap_if_dead
 from torch._C._functorch import is_legacy_batchedtensor as is_legacy_batched
+from torch._C._functorch import unwrap_if_dead
 from torch._decomp import get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as suspend_transforms
@@ -53,17 +53,15 @@ def ephemeral_source(name: str) -> Source:
     return EphemeralSource(name)
 
 
-# The public `torch.cuda.current_stream()` takes microseconds. Builds without CUDA lack this one.
-current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-
-
 def allow_compiled_functions_in_fx() -> AbstractContextManager[None]:
     from torch._dynamo import config  # slow to import
 
     return config.patch(error_on_nested_fx_trace=False)
 
 
-current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # faster than the public one
+# Their public forms in `torch.cuda` are too slow for a warm call. Builds without CUDA lack these.
+current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 
 def raw_allocator(device: torch.device) -> Any:
@@ -141,10 +139,6 @@ def allow_transforms() -> AbstractContextManager[Any]:
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
-
-
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -186,21 +180,3 @@ def hidden_from_dynamo(function: Any) -> Any:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
-
-
-def dynamo() -> Any:
-    """The tracer behind `torch.compile`. `embed/` uses its `variables`, `source` and `guards`."""
-    import torch._dynamo  # slow to import
-
-    return torch._dynamo
-
-
-def dynamo_comptime() -> Any:
-    """In traced code, `comptime(function)` runs `function(context)` at compile time."""
-    from torch._dynamo.comptime import comptime  # slow to import
-
-    return comptime
-
-
-def dynamo_translator(context: Any) -> Any:
-    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()

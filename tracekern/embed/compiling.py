@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from tracekern.dispatch import Target
-from tracekern.embed.calls import Embedding
+from tracekern.embed.calls import Embedding, stand_in
 from tracekern.embed.captures import Captures
-from tracekern.embed.mirror import Mirror
 from tracekern.errors import TracekernError, UnsupportedError
 from tracekern.jitted import cache_for, check_kernel_names
 from tracekern.schedule.planning import Planning
-from tracekern.torch_internals import disable_current_modes, dynamo, dynamo_comptime, dynamo_translator
+from tracekern.torch_internals import disable_current_modes
+from tracekern.torch_internals.dynamo import Frame, comptime, is_negated_input
 
-comptime = dynamo_comptime()
 _EMBEDDINGS: list[Embedding] = []
 
 
@@ -32,28 +31,26 @@ def _outputs(number: int, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _prepare(context: Any) -> None:
-    translator = dynamo_translator(context)
-    variables, mirror = translator.symbolic_locals, Mirror(translator)
+    frame = Frame(context, stand_in)
     try:
         names = "fn", "args", "kwargs", "backend", "schedule", "autotune"
-        fn, args, kwargs, name, schedule, autotune = (mirror(variables[name]) for name in names)
+        fn, args, kwargs, name, schedule, autotune = map(frame.read, names)
         cache, target = cache_for(fn), Target(name, Planning(schedule, autotune))
         check_kernel_names(fn, schedule)
         if target.backend == "ref":
             raise UnsupportedError("the 'ref' backend runs the function as it is, which no op of a graph can")
-        captures = Captures(mirror, fn, args, kwargs)
+        captures = Captures(frame, fn, args, kwargs)
         with disable_current_modes():
             traced, backend = cache.traced_for(fn, args, kwargs, target)
             embedding = Embedding(traced, backend, target)
         tensors = captures.tensors()
-        if any(x.source and x.as_proxy().node.meta["example_value"].is_neg() for x in tensors):
+        if any(map(is_negated_input, tensors)):
             raise UnsupportedError("Inductor would miss an input's lazy negation: call `resolve_neg` on it outside")
     except (TracekernError, NotImplementedError) as error:
-        context.graph_break(f"tracekern: {error}")
+        frame.break_graph(f"tracekern: {error}")
     captures.guard()
-    Captures(mirror, None, (schedule,), {}).guard()
+    Captures(frame, None, (schedule,), {}).guard()
     _EMBEDDINGS.append(embedding)
-    kinds = dynamo().variables
-    variables["tensors"] = kinds.ListVariable(tensors)
-    variables["number"] = kinds.ConstantVariable.create(len(_EMBEDDINGS) - 1)
-    variables["embedding"] = kinds.VariableTracker.build(translator, embedding, mirror.source_for(embedding))
+    frame.assign("embedding", embedding)
+    frame.assign("number", len(_EMBEDDINGS) - 1)
+    frame.assign_list("tensors", tensors)

@@ -1,21 +1,21 @@
 """Turns what Dynamo knows of a call's arguments into Python values that can be traced."""
 
+from collections.abc import Callable
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
+from torch._dynamo import variables as kinds
 
-from tracekern.embed.calls import stand_in
 from tracekern.errors import UnsupportedError
-from tracekern.torch_internals import dynamo
 
 
 class Mirror:
     """Rebuilds what the compiled code made. A tensor becomes a stand-in, and an older object stays itself."""
 
-    def __init__(self, translator: Any) -> None:
-        self.translator, self.kinds = translator, dynamo().variables
+    def __init__(self, translator: Any, stand_in: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self.translator, self._stand_in = translator, stand_in
         self.roots: dict[int, tuple[Any, Any]] = {}  # those tensors and objects by id, each with Dynamo's variable
         self.made: dict[int, Any] = {}  # all other values, by id
         self._known: dict[int, tuple[Any, Any]] = {}
@@ -26,17 +26,12 @@ class Mirror:
             self._known[id(variable)] = variable, self._convert(variable)
         return self._known[id(variable)][1]
 
-    def source_for(self, value: Any) -> Any:
-        """Where guards find an object that was made at compile time."""
-        return dynamo().source.GlobalSource(self.translator.output.install_global_by_id("tracekern", value))
-
     def _convert(self, variable: Any) -> Any:
-        kinds = self.kinds
         if isinstance(variable, kinds.TensorVariable):
             example = variable.as_proxy().node.meta["example_value"]
             if variable.python_type() not in (torch.Tensor, torch.nn.Parameter):
                 raise UnsupportedError(f"a {variable.python_type().__name__} is not a plain tensor")
-            return self._root(stand_in(example), variable)
+            return self._root(self._stand_in(example), variable)
         if isinstance(variable, kinds.SymNodeVariable):
             return self._made(variable.evaluate_expr(self.translator.output))
         if isinstance(variable, kinds.NestedUserFunctionVariable):
