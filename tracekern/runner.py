@@ -17,7 +17,7 @@ from tracekern.fuse.partition import Call
 from tracekern.fuse.windows import View
 from tracekern.graph import Shape
 from tracekern.lower.program import Scalar
-from tracekern.program import Launch, Lowered
+from tracekern.lowered import Launch, Lowered
 from tracekern.schedule.plan import VECTOR_BYTES
 from tracekern.torch_internals import current_cuda_device, current_raw_stream, raw_allocator
 

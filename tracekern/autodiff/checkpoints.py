@@ -8,7 +8,7 @@ from torch import Tensor
 from tracekern.facts import Facts, product
 from tracekern.fuse.checkpoints import Kept, Leaf, WholeScan, resumed, savable
 from tracekern.fuse.kernel import Checkpoints
-from tracekern.program import Lowered
+from tracekern.lowered import Lowered
 from tracekern.schedule.checkpoints import stretched, tile_along
 from tracekern.schedule.passes import passes
 

@@ -29,7 +29,7 @@ from tracekern.facts import Facts, Values
 from tracekern.fuse.partition import misalignment
 from tracekern.graph import Graph
 from tracekern.lower.program import TileProgram
-from tracekern.program import Launch, Lowered, MachineCode, build
+from tracekern.lowered import Launch, Lowered, MachineCode, build
 from tracekern.runner import make_runner
 from tracekern.schedule.plan import VECTOR_BYTES, Limits
 from tracekern.schedule.planning import Planning

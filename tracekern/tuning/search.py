@@ -9,7 +9,7 @@ from math import prod
 from typing import Any, TypeAlias, get_args
 
 from tracekern.errors import ArgumentError
-from tracekern.program import Launch
+from tracekern.lowered import Launch
 from tracekern.schedule.options import Kind, Schedule
 
 MARGIN = 0.985  # a smaller gain may be noise

@@ -11,7 +11,7 @@ from tracekern.facts import Values
 from tracekern.fuse.kernel import Buffer
 from tracekern.fuse.partition import Call
 from tracekern.fuse.windows import View
-from tracekern.program import Launch, Lowered
+from tracekern.lowered import Launch, Lowered
 from tracekern.runner import make_runner
 from tracekern.tuning import stopwatch
 

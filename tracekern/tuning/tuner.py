@@ -16,7 +16,7 @@ from tracekern import disk
 from tracekern.backends import Runner
 from tracekern.errors import TracekernError
 from tracekern.facts import Facts, Values, evaluate
-from tracekern.program import Launch, Lowered
+from tracekern.lowered import Launch, Lowered
 from tracekern.runner import make_runner
 from tracekern.schedule.options import Schedule
 from tracekern.schedule.plan import REGISTERS

@@ -15,7 +15,7 @@ from cutlass.cute.runtime import make_fake_stream, make_ptr
 from tracekern.backends.cute.emit import CuteWriter
 from tracekern.backends.gpu import KernelBackend, Launcher, load_module
 from tracekern.lower.program import TileProgram
-from tracekern.program import Launch, MachineCode
+from tracekern.lowered import Launch, MachineCode
 from tracekern.schedule.plan import Limits
 
 _FIRST_CALL = threading.Lock()

@@ -18,7 +18,7 @@ from tracekern.backends.triton.emit import TritonWriter
 from tracekern.backends.triton.interpreter import interpreted
 from tracekern.backends.triton.repairs import repaired
 from tracekern.lower.program import TileProgram
-from tracekern.program import Launch, MachineCode
+from tracekern.lowered import Launch, MachineCode
 from tracekern.schedule.plan import WARP, Limits
 from tracekern.torch_internals import load_cubin
 

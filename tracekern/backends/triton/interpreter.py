@@ -21,7 +21,7 @@ from tracekern.backends.triton import runs, tiles
 from tracekern.backends.triton.syntax import dtype_name
 from tracekern.errors import BadIndexError, TracekernError
 from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
-from tracekern.program import Launch
+from tracekern.lowered import Launch
 
 Arrays: TypeAlias = Sequence[np.ndarray]
 
