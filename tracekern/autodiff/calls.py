@@ -75,6 +75,8 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 
 
 class Jitted(torch.autograd.Function):
+    """The node of a `Recorded` call. Users see its name, in `grad_fn`."""
+
     @staticmethod
     def forward(context: Any, call: Recorded, floats: Sequence[float], *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs = call.outputs(tensors, floats)
