@@ -12,7 +12,7 @@ import torch
 from filelock import FileLock
 
 import tracekern as tk
-from tracekern import backends
+from tracekern import backends, dispatch, jitted
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 GPU_BACKENDS = ("triton", "cute")
@@ -82,6 +82,15 @@ def gpu_backend(request):
     if DEVICE.type != "cuda":
         pytest.skip("needs a CUDA device")
     return require(request.param, DEVICE)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Every trace made during the test, which starts with nothing cached."""
+    made, make_trace = [], dispatch.make_trace
+    monkeypatch.setattr(dispatch, "make_trace", lambda call: made.append(make_trace(call)) or made[-1])
+    jitted._shared_cache.cache_clear()
+    return made
 
 
 @pytest.fixture

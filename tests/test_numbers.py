@@ -88,14 +88,16 @@ def test_each_call_checks_a_size(backend):
 def test_a_later_call_divides_by_zero(fn, backend):
     fn, x = tk.jit(fn, backend=backend), torch.ones(3, device=DEVICE)
     assert fn(x, 2.0).tolist() == [0.5] * 3
-    with pytest.raises(tk.TraceError, match="ZeroDivisionError"):
+    with pytest.raises(tk.TraceError, match="ZeroDivisionError") as caught:
         fn(x, 0.0)
+    assert caught.value.location.startswith(__file__)
 
 
 WRONG_DTYPES = [
     lambda x: F.softplus(x),
     lambda x: (x / 2) & 1,
     lambda x: (x / 2).add(x, alpha=1j),
+    lambda x: x.add(x, alpha=0.5),
     lambda x: 1 - (x > 0),
     lambda x: (x > 0).argmax(),
     lambda x: x.index_add(0, x, x / 2),

@@ -17,20 +17,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import tracekern as tk
-from tracekern import dispatch, jitted
+from tracekern import dispatch
 
 SCALE = 2.0
 OFFSET = torch.zeros(4)
 X = torch.arange(4.0)
 
 
-@pytest.fixture(autouse=True)
-def traces(monkeypatch):
-    """Every trace made during the test, which starts with nothing cached."""
-    made, make_trace = [], dispatch.make_trace
-    monkeypatch.setattr(dispatch, "make_trace", lambda call: made.append(make_trace(call)) or made[-1])
-    jitted._shared_cache.cache_clear()
-    return made
+pytestmark = pytest.mark.usefixtures("traces")
 
 
 def agree(fn, *args, **kwargs):

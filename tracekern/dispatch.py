@@ -137,6 +137,7 @@ class Cache:
                 trace = make_trace(call)
                 _store(entry.traces, shared, [*traces, trace][-MAX_TRACES_PER_LAYOUT:], MAX_TRACES)
                 serves(trace)
+            trace.check_writes(ints)
             return Traced(call, entry, key, ints, trace)
 
     def call(self, fn: Any, args: Any, kwargs: Any, target: Target) -> Any:

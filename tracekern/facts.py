@@ -25,7 +25,7 @@ _GLOBALS = {"__builtins__": builtins, "math": math, "torch": torch}
 
 @lru_cache(maxsize=4096)
 def _code(expression: sympy.Expr) -> CodeType:
-    return compile(PythonPrinter().doprint(expression), "<size>", "eval")
+    return compile(PythonPrinter().doprint(expression), "<frozen tracekern size>", "eval")
 
 
 def evaluate(expression: sympy.Expr | int, values: Values) -> Any:

@@ -25,6 +25,7 @@ from tracekern.torch_internals import (
     view_base,
 )
 from tracekern.trace import passes
+from tracekern.trace.overlaps import Write, risky_write
 from tracekern.trace.refusals import Bounds, check_dtypes, checked_numbers
 
 _REFUSED: dict[Any, str] = {
@@ -50,6 +51,8 @@ class Recorder(ReadOnlyInputs):
         self.grad_enabled = torch.is_grad_enabled()
         self._hidden_gradient: str | None = None
         self.bounded: dict[tuple[Any, Bounds], None] = {}  # the expressions of floats that each call has to check
+        self.writes: list[Write] = []  # those that overlap at some sizes, for all we know
+        self._operands: Sequence[Tensor] = ()  # of the op under way
         # Each of these holds its tensors, so that no id is reused.
         self.copied_views: dict[int, Tensor] = {}  # by storage: PyTorch would have made one a view of another
         self._detached: dict[int, Tensor] = {}  # by storage: the original
@@ -75,12 +78,15 @@ class Recorder(ReadOnlyInputs):
         super().on_write(op, x)
         if storage_id(x) in self.copied_views:
             raise value_dependence()
+        if self.limited and (write := risky_write(op, x, self._operands)):
+            self.writes.append(write)
         if view_base(self._detached.get(storage_id(x), x)) is not view_base(x):
             self._written_unseen[storage_id(x)] = user_location()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = tensors_in((args, kwargs))
         if op.namespace != "prim":
+            self._operands = operands
             self._note_uses(operands)
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if op.namespace == "prim":

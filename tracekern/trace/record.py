@@ -14,6 +14,8 @@ from torch import fx
 from tracekern.errors import explained
 from tracekern.graph import Graph
 from tracekern.torch_internals import disable_autocast, disable_current_modes, pytree, suspend_transforms
+from tracekern.trace.floats import python_floats
+from tracekern.trace.overlaps import Window, Write
 from tracekern.trace.refusals import Bounds
 from tracekern.trace.results import Results
 from tracekern.trace.symbols import Symbols
@@ -36,6 +38,7 @@ class Trace:
     differentiable: Sequence[bool]  # whether each output requires a gradient
     hidden_gradient: str | None  # the user's line whose own rule for gradients the module lacks
     traced_floats: Sequence[float]
+    writes: Sequence[Write]
     bounded: Sequence[tuple[sympy.Expr, Bounds]]  # run-time floats that an op refuses if they overflow
     derived: dict[Any, Any] = field(default_factory=dict, repr=False)  # what is compiled from it, such as a backward
     _guard_count: int = field(default=-1, init=False)
@@ -54,6 +57,7 @@ class Trace:
             disable_autocast(),
             torch.inference_mode(False),
             torch.no_grad(),
+            python_floats(self.symbols.env),
         ):
             return translate(self.module, name=self.name)
 
@@ -80,6 +84,16 @@ class Trace:
             raise explained(error)  # noqa: B904
         for (_, bounds), number in zip(self.bounded, numbers):
             bounds.check(number)
+
+    @cached_property
+    def _windows(self) -> Callable[..., list[Any]]:
+        windows = (sympy.Tuple(*window) for write in self.writes for window in write.windows)
+        return self.symbols.evaluator([window.xreplace(self.symbols.tile_sizes) for window in windows])
+
+    def check_writes(self, ints: Sequence[int]) -> None:
+        windows = iter(self._windows(ints, self.traced_floats) if self.writes else ())
+        for write in self.writes:
+            write.check(*(Window(*next(windows)) for _ in write.windows))
 
     @cached_property
     def outputs(self) -> list[torch.Tensor]:

@@ -76,6 +76,10 @@ def check_dtypes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Non
     dtypes = [x.dtype for x in args if isinstance(x, torch.Tensor)]
     if name in ("sub", "sub_", "rsub", "argmax", "argmin") and torch.bool in dtypes:
         raise TraceError(f"`{name}` does not take a bool tensor: convert it first, or invert a mask with `~`")
+    if isinstance(kwargs.get("alpha"), float | torch.SymFloat) and name.removesuffix("_") in ("add", "sub", "rsub"):
+        common = torch.result_type(*args[:2])
+        if not (common.is_floating_point or common.is_complex):
+            raise TraceError(f"`{name}` of {common} tensors needs an int as its `alpha`: convert them to floats first")
     if name.removesuffix("_") in ("index_add", "index_copy", "index_reduce") and dtypes[0] != dtypes[2]:
         raise TraceError(f"`{name}` needs a source of the destination's dtype, {dtypes[0]}, but got {dtypes[2]}")
     if torch.Tag.pointwise in op.tags and name.endswith("_") and (pure := getattr(torch.ops.aten, name[:-1], None)):

@@ -70,9 +70,8 @@ class Symbols:
         self.mode.cache_enabled = False  # with symbolic sizes, even a hit takes longer than the op
         self.ints: list[sympy.Symbol] = []
         self.floats: dict[int, sympy.Symbol] = {}  # by position among the call's floats
-        self.tile_sizes: set[sympy.Symbol] = set()
+        self.tile_sizes: dict[sympy.Symbol, sympy.Integer] = {}  # with the size of a full tile
         self.tilings: list[Any] = []  # kept alive for the ops that name them by key
-        self._regrouped: set[sympy.Expr] = set()  # floats that sympy may round differently from Python
 
     def new_int(self, value: int) -> Any:
         source = constant_source(f"size{len(self.ints)}")
@@ -83,7 +82,7 @@ class Symbols:
     def new_tile_size(self, block: int) -> Any:
         """A size that differs from tile to tile. It never replaces one of `ints`, even where a guard equates them."""
         symbol = self.env.create_symbol(block, ephemeral_source(f"tile{len(self.tile_sizes)}"), DimDynamic.DYNAMIC)
-        self.tile_sizes.add(symbol)
+        self.tile_sizes[symbol] = sympy.Integer(block)
         return self.env.create_symintnode(symbol, hint=block)
 
     def new_float(self, position: int, value: float) -> Any:
@@ -114,47 +113,21 @@ class Symbols:
         return tensors
 
     @contextmanager
-    def as_python_numbers(self) -> Iterator[None]:
-        """Where a symbol would give another answer than its value, uses the value and guards on it."""
-
-        def is_ours(number: Any) -> bool:
-            return getattr(number.node, "shape_env", None) is self.env
+    def shown_by_value(self) -> Iterator[None]:
+        """In the user's strings a symbol is its value, on which there is then a guard."""
 
         def shown(method: str, by_name: Callable[..., str]) -> Callable[..., str]:
             def show(number: Any, *spec: str) -> str:
-                if is_ours(number) and not sys._getframe(1).f_globals.get("__name__", "").startswith(_READ_NAMES):
+                is_ours = getattr(number.node, "shape_env", None) is self.env
+                if is_ours and not sys._getframe(1).f_globals.get("__name__", "").startswith(_READ_NAMES):
                     return getattr(number.node.pytype(number), method)(*spec)
                 return by_name(number, *spec)
 
             return show
 
-        def remainder(method: str, of_integers: Callable[..., Any]) -> Callable[..., Any]:
-            def take(*pair: Any) -> Any:  # torch takes a symbolic remainder for an integer
-                kinds = {x.node.pytype if isinstance(x, torch.SymInt | torch.SymFloat) else type(x) for x in pair}
-                if is_ours(pair[0]) and all(issubclass(kind, int | float) for kind in kinds) and kinds - {int, bool}:
-                    return getattr(float, method)(*map(float, pair))
-                return of_integers(*pair)
-
-            return take
-
-        def arithmetic(method: str, symbolic: Callable[..., Any]) -> Callable[..., Any]:
-            def compute(*pair: Any) -> Any:
-                result = symbolic(*pair)
-                operands = [x.node.expr for x in pair if isinstance(x, torch.SymFloat) and is_ours(x)]
-                if isinstance(result, torch.SymFloat) and any(x.is_Add or x.is_Mul for x in operands):
-                    self._regrouped.add(result.node.expr)
-                return result
-
-            return compute
-
         with ExitStack() as stack:
-            for wrap, kinds, methods in (
-                (shown, (torch.SymFloat, torch.SymInt, torch.SymBool), ("__repr__", "__format__")),
-                (remainder, (torch.SymFloat, torch.SymInt), ("__mod__", "__rmod__")),
-                (arithmetic, (torch.SymFloat,), [f"__{r}{op}__" for op in ("add", "sub", "mul") for r in ("", "r")]),
-            ):
-                for kind, method in product(kinds, methods):
-                    stack.enter_context(patch.object(kind, method, wrap(method, getattr(kind, method))))
+            for kind, method in product((torch.SymFloat, torch.SymInt, torch.SymBool), ("__repr__", "__format__")):
+                stack.enter_context(patch.object(kind, method, shown(method, getattr(kind, method))))
             yield
 
     def guards(self) -> list[Any]:
@@ -172,10 +145,6 @@ class Symbols:
         guarded = set().union(*(x.free_symbols for x in (*self.guards(), *others)))
         return {position for position, symbol in self.floats.items() if symbol in guarded}
 
-    def hinges_on_rounding(self, integers: Sequence[Any]) -> bool:
-        """Whether a guard or one of `integers` could be wrong by a float's last bit, as `ceil(size * 0.1 * 3)` can."""
-        return bool(self._regrouped) and any(x.has(*self._regrouped) for x in (*self.guards(), *integers))
-
     def evaluator(self, expressions: Sequence[Any]) -> Callable[[Sequence[int], Sequence[float]], list[Any]]:
         """A function from the values of `ints`, and all the call's floats, to those of `expressions`."""
         printer = PythonPrinter()
@@ -186,5 +155,5 @@ class Symbols:
             f"return [{', '.join(map(printer.doprint, expressions))}]",
         ]
         namespace: dict[str, Any] = dict(SYMPY_INTERP)
-        exec("\n    ".join(lines), namespace)
+        exec(compile("\n    ".join(lines), "<frozen tracekern numbers>", "exec"), namespace)
         return namespace["evaluate"]

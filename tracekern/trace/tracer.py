@@ -1,7 +1,6 @@
 """Runs a function on fake tensors and symbolic floats, and records its ops."""
 
 import gc
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,6 +31,7 @@ from tracekern.torch_internals import (
     suspend_transforms,
 )
 from tracekern.trace import passes
+from tracekern.trace.floats import is_ordinary, python_floats
 from tracekern.trace.modes import Calls, Recorder
 from tracekern.trace.record import Trace
 from tracekern.trace.results import Results
@@ -66,8 +66,8 @@ def name_of(fn: Callable[..., Any]) -> str:
 def make_trace(call: Call) -> Trace:
     """Every float and size stays symbolic, unless the function turns out to need its value."""
     static_sizes = False
-    not_finite = {position for position, x in enumerate(call.floats) if not math.isfinite(x)}
-    pinned = set(not_finite)
+    unusual = {position for position, x in enumerate(call.floats) if not is_ordinary(x)}
+    pinned = set(unusual)
     while True:
         try:
             trace = _Tracer(call, pinned, static_sizes).run()
@@ -77,17 +77,13 @@ def make_trace(call: Call) -> Trace:
             elif len(pinned) < len(call.floats) and not isinstance(error, TooLargeError):
                 pinned = set(range(len(call.floats)))  # something may accept only a real float
             elif error.__cause__ and not static_sizes:  # or a real int. If not, its error now shows the sizes
-                static_sizes, pinned = True, set(not_finite)
+                static_sizes, pinned = True, set(unusual)
             else:
                 raise
             continue
-        integers = passes.integers(trace.module)
-        if guarded := trace.symbols.guarded_floats(integers):
-            pinned |= guarded
-        elif not static_sizes and trace.symbols.hinges_on_rounding(integers):
-            static_sizes = True
-        else:
+        if not (guarded := trace.symbols.guarded_floats(passes.integers(trace.module))):
             return trace
+        pinned |= guarded
 
 
 class _Tracer:
@@ -124,6 +120,7 @@ class _Tracer:
                 set_forward_grad_enabled(True),
                 torch.autograd.set_multithreading_enabled(False),  # a backward that is traced stays on this thread
                 silence_fake_tensors(),
+                python_floats(self.symbols.env),
                 suspend_saved_tensor_hooks(),  # activation checkpointing counts the tensors that are saved
             ):
                 yield
@@ -152,7 +149,7 @@ class _Tracer:
         fakes = {id(x): fake for x, fake in zip(call.tensors[visible:], inputs[visible:])}
         calls, scope = Calls(fakes, self.recorder), Scope(lambda: inputs[:count], self.symbols)
         as_ints = _sizes_as_ints(walk.type_testers.values())
-        with calls, evaluating(EVALUATOR, scope), self.recorder, self.symbols.as_python_numbers(), as_ints:
+        with calls, evaluating(EVALUATOR, scope), self.recorder, self.symbols.shown_by_value(), as_ints:
             result = fn(*args, **kwargs)
         self._check_nothing_stored(walk)
         self.results = Results(result, self.outputs, self.symbols)
@@ -226,6 +223,7 @@ class _Tracer:
             differentiable=differentiable,
             hidden_gradient=self.recorder.hidden_gradient(self.outputs) if needs_gradients else None,
             traced_floats=call.floats,
+            writes=self.recorder.writes,
             bounded=[each for each in self.recorder.bounded if each[0].free_symbols.isdisjoint(symbols.tile_sizes)],
         )
 

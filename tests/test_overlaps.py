@@ -1,0 +1,104 @@
+"""An in-place op that reads what it writes gives PyTorch's result, or is refused."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from conftest import DEVICE, GPU_BACKENDS, require
+from torch.testing import assert_close
+
+import tracekern as tk
+from tracekern.trace.overlaps import Window, _overlap, _overlaps_itself
+
+INDEX = torch.tensor([1, 2, 3, 0], device=DEVICE)
+REFUSED = [
+    lambda y: y[1:].add_(y[:-1]),
+    lambda y: y[:, 1:].add_(y[:, :-1]),  # PyTorch does not notice this one
+    lambda y: y[:, 1:].copy_(y[:, :-1]),
+    lambda y: y.sub_(y[:, :1]),
+    lambda y: y.div_(y[0, 0]),
+    lambda y: y.add_(y.T),
+    lambda y: torch.add(y[:-1], 1, out=y[1:]),
+    lambda y: y.index_add_(0, INDEX, y),
+    lambda y: y.index_put_((INDEX,), y),
+    lambda y: y.addmm_(y, y),
+    lambda y: torch._foreach_add_([y[0], y[1]], [y[1], y[0]]),
+    lambda y: y[0].expand(2, 4).add_(1),
+    lambda y: y[0].expand(2, 4).fill_(1),
+    lambda y: y.as_strided((2, 2), (1, 1)).mul_(2),
+]
+ALLOWED = [
+    lambda y: y.mul_(y),
+    lambda y: y.__setitem__((slice(None), 1), y[:, 1].add_(1)),
+    lambda y: y[:, 1].add_(y[:, 0]),
+    lambda y: y[::2].add_(y[1::2]),
+    lambda y: y[:, :2].mul_(y[:, 2:]),
+    lambda y: y[:, 1:].sub_(y[:, :1]),
+    lambda y: y[1:].add_(y[:-1].clone()),
+    lambda y: y[:0].add_(y[0]),
+    lambda y: y.copy_(y[-1].expand_as(y)),
+    lambda y: y.fill_(y[1, 1]),
+    lambda y: y.diagonal().add_(y[0, 1]),
+    lambda y: y.unfold(1, 2, 2).mul_(2),
+    lambda y: y.lerp_(y, y).clamp_(max=y).floor_divide_(y).pow_(y),
+    lambda y: torch.where(y > 5, y, -y, out=y),
+    lambda y: torch.cumsum(y, 0, out=y),
+]
+
+
+def on_a_copy(write):
+    def fn(x):
+        y = x.clone()
+        write(y)
+        return y
+
+    return fn
+
+
+@pytest.fixture(params=["eager", *GPU_BACKENDS])
+def backend(request):
+    """Each that traces."""
+    return require(request.param, DEVICE)
+
+
+@pytest.mark.parametrize("write", REFUSED)
+def test_a_write_that_depends_on_the_order_is_refused(write, backend):
+    with pytest.raises(tk.TraceError, match="clone") as caught:
+        tk.jit(on_a_copy(write), backend=backend)(torch.ones(4, 4, device=DEVICE))
+    assert caught.value.location == f"{__file__}:{write.__code__.co_firstlineno}"
+
+
+@pytest.mark.parametrize("write", ALLOWED)
+def test_a_write_that_does_not_is_allowed(write, backend):
+    fn, x = on_a_copy(write), torch.arange(1.0, 17, device=DEVICE).view(4, 4)
+    for each in (x, x.T):
+        assert_close(tk.jit(fn, backend=backend)(each), fn(each))
+
+
+def test_each_size_is_checked(backend):
+    fn = on_a_copy(lambda y: y[:3].add_(y[-3:]))
+    jitted, x = tk.jit(fn, backend=backend), torch.arange(8.0, device=DEVICE)
+    assert_close(jitted(x), fn(x))
+    with pytest.raises(tk.TraceError, match="also writes"):
+        jitted(x[:5])
+    assert_close(jitted(x[:6]), fn(x[:6]))
+
+
+def test_a_write_in_a_tile(backend):
+    def pairs(x):
+        return tk.tile_map(lambda rows: on_a_copy(lambda y: y[:, 1].add_(y[:, 0]))(x[rows, :]), len(x), block=4)
+
+    assert tk.jit(pairs, backend=backend)(torch.ones(6, 2, device=DEVICE)).tolist() == [[1, 2]] * 6
+
+
+def test_overlap_is_exact():
+    def places(window):
+        indices = itertools.product(*map(range, window.shape))
+        return [window.offset + sum(i * stride for i, stride in zip(index, window.strides)) for index in indices]
+
+    draw = random.Random(0)
+    for _ in range(2000):
+        a, b = (Window(draw.randrange(20), draw.choices(range(1, 4), k=3), draw.choices(range(13), k=3)) for _ in "ab")
+        assert _overlap(a, b) == bool({*places(a)} & {*places(b)})
+        assert _overlaps_itself(a) == (len({*places(a)}) < len(places(a)))
