@@ -132,6 +132,23 @@ def test_a_combine_that_is_not_associative(fold, weight):
         check_eager(lambda x: fold(lambda p, q: weight * p + q, x, 1), torch.randn(2, 5))
 
 
+def test_a_combine_that_is_not_associative_once_the_state_has_grown():
+    x = torch.cat([torch.ones(40), -torch.ones(5)])
+    with pytest.raises(tk.testing.CheckError, match=r"not associative: for a = \(30\)"):
+        tk.testing.check(lambda x: tk.associative_scan(lambda p, q: (p + q).clamp(max=30), x, 0), x)
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.jacrev, torch.func.jacfwd])
+def test_combines_are_tested_under_a_transform(transform):
+    def fn(x, weight):
+        return transform(lambda x: tk.associative_scan(lambda p, q: weight * p + q, x, -1))(x)
+
+    x = torch.arange(8.0).view(2, 4)
+    assert tk.testing.check(fn, x, 1.0, backends=["eager"]).ran == {"eager": 0}
+    with pytest.raises(tk.testing.CheckError, match="not associative"):
+        tk.testing.check(fn, x, 0.5, backends=["eager"])
+
+
 def test_the_counter_example_is_real():
     with pytest.raises(CheckError, match=r"a = \(8\), b = \(4\) and c = \(1\).* is \(3\) but .* is \(5\)"):
         check_eager(lambda x: tk.associative_scan(torch.sub, x, 0), torch.tensor([8, 4, 1]))

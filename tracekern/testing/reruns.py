@@ -1,6 +1,7 @@
 """Other ways to run the reference: with scans as trees, in float64, and with its roundings watched."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from tracekern.context import ACTIVE, Evaluator
 from tracekern.elements import select
 from tracekern.operands import Leaves, Operands
 from tracekern.ref import log_depth
-from tracekern.tensors import is_continuous, tensors_in
+from tracekern.tensors import is_continuous, storage_id, tensors_in
 from tracekern.testing.values import EPS, CheckError, argmax, finite, widened
 from tracekern.torch_internals import TorchDispatchMode, pytree
 
@@ -57,25 +58,53 @@ def tree_scan(operands: Operands, reverse: bool, exclusive: bool) -> Leaves:
 
 
 def checked_tree_scan(operands: Operands, reverse: bool, exclusive: bool) -> Leaves:
-    """First tries both bracketings of every three neighbours. Some combines are associative on ordered data only."""
+    """Tries both bracketings of each two neighbours, after the element and after the state that comes before them.
+
+    Some combines are associative on ordered data only, and some are not once the state has grown.
+    """
+    results = tree_scan(operands, reverse, False)
     reset, *leaves = _in_scan_order(operands, reverse)
-    a, b, c = ([x[part] for x in leaves] for part in (slice(-2), slice(1, -1), slice(2, None)))
-    left, right = operands.batched(operands.batched(a, b), c), operands.batched(a, operands.batched(b, c))
-    for values in zip(left, right, a, b, c):
-        x, y, *elements = (value[..., None].flatten(reset.ndim) for value in values)  # the entries of each element
-        differs = x != y
-        if is_continuous(x) and x.numel():  # this runs in float64, so an error of float32's size is no rounding error
-            scale = torch.stack([value.abs() for value in (x, *elements)]).amax((0, -1))[..., None]
-            differs = x.isfinite() & y.isfinite() & ((x - y).abs() > EPS * scale)
-        differs = differs.any(-1) & ~reset[1:-1] & ~reset[2:]
+    _, *states = _in_scan_order(replace(operands, leaves=results), reverse)
+    b, c = ([x[part] for x in leaves] for part in (slice(1, -1), slice(2, None)))
+    for a in ([x[:-2] for x in before] for before in (leaves, states)):
+        left, right = operands.batched(operands.batched(a, b), c), operands.batched(a, operands.batched(b, c))
+        for values in zip(left, right, a, b, c):
+            x, y, *elements = (value[..., None].flatten(reset.ndim) for value in values)  # each element's entries
+            differs = x != y
+            if is_continuous(x) and x.numel():  # this runs in float64, where float32's error is no rounding error
+                scale = torch.stack([value.abs() for value in (x, *elements)]).amax((0, -1))[..., None]
+                differs = x.isfinite() & y.isfinite() & ((x - y).abs() > EPS * scale)
+            _CounterExample.apply(differs.any(-1) & ~reset[1:-1] & ~reset[2:], *a, *b, *c, *left, *right)
+    return tree_scan(operands, reverse, True) if exclusive else results
+
+
+class _CounterExample(torch.autograd.Function):
+    """Raises the first, if there is one. It is a Function so as to see the values under `vmap`."""
+
+    @staticmethod
+    def forward(differs: Tensor, *leaves: Tensor) -> None:
         if differs.any():
-            at = argmax(differs)
-            shown = [", ".join(_show(leaf[at]) for leaf in each) for each in (a, b, c, left, right)]
+            at, count = argmax(differs), len(leaves) // 5
+            shown = [", ".join(_show(x[at]) for x in leaves[n : n + count]) for n in range(0, len(leaves), count)]
             raise CheckError(
                 "the combine is not associative: for a = ({}), b = ({}) and c = ({}), combine(combine(a, b), c) is"
                 " ({}) but combine(a, combine(b, c)) is ({})".format(*shown)
             )
-    return tree_scan(operands, reverse, exclusive)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: None) -> None:
+        pass
+
+    @staticmethod
+    def jvp(context: Any, *tangents: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, *tensors: Tensor) -> tuple[None, None]:
+        size = info.batch_size
+        return _CounterExample.apply(
+            *(x.expand(size, *x.shape) if dim is None else x.movedim(dim, 0) for x, dim in zip(tensors, dims))
+        ), None
 
 
 def _show(element: Tensor) -> str:
@@ -116,10 +145,10 @@ class Rounding(TorchDispatchMode):
         self._epsilons: dict[int, float] = {}  # by storage, which views share; arguments have no entry
 
     def coarsest(self, x: Tensor) -> float:
-        return self._epsilons.get(x.untyped_storage().data_ptr(), 0.0)
+        return self._epsilons.get(storage_id(x), 0.0)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        computed = [x for x in tensors_in((args, kwargs)) if x.untyped_storage().data_ptr() in self._epsilons]
+        computed = [x for x in tensors_in((args, kwargs)) if storage_id(x) in self._epsilons]
         inherited = [max(self.coarsest(x), torch.finfo(x.dtype).eps) for x in computed if is_continuous(x)]
         if op.overloadpacket in (aten.sum, aten.mean, aten.dot) and args[0].dtype in (*_WIDER, *_WIDER.values()):
             x = args[0]  # no hook can bracket these differently, so move each term by a rounding error instead
@@ -128,5 +157,5 @@ class Rounding(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if not op.is_view:
             for x in tensors_in(result):
-                self._epsilons[x.untyped_storage().data_ptr()] = max(inherited, default=0.0)
+                self._epsilons[storage_id(x)] = max(inherited, default=0.0)
         return result

@@ -26,7 +26,8 @@ from tracekern.torch_internals import (
 )
 from tracekern.trace import passes
 from tracekern.trace.overlaps import Write, risky_write
-from tracekern.trace.refusals import Bounds, check_dtypes, checked_numbers
+from tracekern.trace.refusals import Bounds, check_dtypes, check_not_empty, checked_numbers
+from tracekern.trace.stand_ins import cosine_similarity, gradient_of_nothing
 
 _REFUSED: dict[Any, str] = {
     Tensor.grad.__get__: "a traced tensor has no `.grad`: pass the gradient as an argument",  # type: ignore[union-attr]
@@ -39,6 +40,10 @@ _REFUSED: dict[Any, str] = {
         "`backward` writes to `.grad`, which outlives the call: call it outside, or return `torch.func.grad`'s result",
     ),
 }
+
+
+def _is_untracked(x: Any) -> bool:
+    return isinstance(x, Tensor) and not view_base(x).requires_grad
 
 
 class Recorder(ReadOnlyInputs):
@@ -84,6 +89,8 @@ class Recorder(ReadOnlyInputs):
             self._written_unseen[storage_id(x)] = user_location()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (nothing := gradient_of_nothing(op, args)) is not None:
+            return nothing
         operands = tensors_in((args, kwargs))
         if op.namespace != "prim":
             self._operands = operands
@@ -96,12 +103,14 @@ class Recorder(ReadOnlyInputs):
                 passes.tag_new_nodes(location=None, saves=True)  # which stops no gradient
                 return result
             self._detached.setdefault(storage_id(operands[0]), operands[0])
-        location, mutable = user_location(), schema(op).is_mutable
+        location = user_location()
+        may_write_tracked = schema(op).is_mutable and not (passes.is_in_place(op) and _is_untracked(args[0]))
         if self.limited:
             self.ops += 1
             check_op_count(self.ops)
             check_rank(getattr(result, "ndim", 0))
             check_dtypes(op, args, kwargs or {})
+            check_not_empty(op, args)
             for number, bounds in checked_numbers(op, args, kwargs or {}, result, location):
                 if isinstance(number, torch.SymFloat):
                     self.bounded[number.node.expr, bounds] = None
@@ -113,7 +122,9 @@ class Recorder(ReadOnlyInputs):
         )
         if op.namespace != "aten":  # its own autograd rule is recorded with it
             no_grad = no_grad and not in_custom_function
-        elif (in_custom_function and (no_grad or self.forward_mode)) or (no_grad and (mutable or self.forward_mode)):
+        elif (in_custom_function and (no_grad or self.forward_mode)) or (
+            no_grad and (may_write_tracked or self.forward_mode)
+        ):
             self.hide_gradient(location)
             no_grad = False
         elif in_custom_function:  # its result may get a gradient from an argument that no op reads
@@ -147,6 +158,8 @@ class Calls(TorchFunctionMode):
         kwargs = kwargs or {}
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             func = torch.detach  # or it would look like autograd saving the tensor
+        elif func is torch.cosine_similarity and not self.recorder.forward_mode:
+            func = cosine_similarity if any(x.requires_grad for x in tensors_in((args, kwargs))) else func
         elif are_transforms_active() and kwargs.keys() <= {"dim", "keepdim", "dtype", "weight", "eps"}:
             func = UNDER_TRANSFORMS.get(func, func)
         is_constant = func is torch.ops.aten.lift_fresh.default

@@ -80,13 +80,19 @@ def lift_constants(module: fx.GraphModule, mode: FakeTensorMode) -> list[torch.T
     return constants
 
 
+def is_in_place(op: Any) -> bool:
+    """Whether it writes to its first argument."""
+    return isinstance(op, OpOverload) and schema(op).is_mutable and op.overloadpacket.__name__.endswith("_")
+
+
 def stop_gradients(module: fx.GraphModule) -> None:
     """A graph has no grad mode, so an op that ran without gradients gets detached operands."""
     for node in list(module.graph.nodes):
         if node.meta.get("saves") and node.target is _aten.detach.default:
             node.target = _aten.alias.default
         for source in node.all_input_nodes if node.meta.get("no_grad") else ():
-            if isinstance(source.meta.get("val"), torch.Tensor):
+            is_written = is_in_place(node.target) and source is node.args[0]  # it may gain a gradient later
+            if isinstance(source.meta.get("val"), torch.Tensor) and not is_written:
                 with module.graph.inserting_before(node):
                     detached = module.graph.call_function(_aten.detach.default, (source,))
                 detached.meta = {"val": source.meta["val"], "location": node.meta["location"]}

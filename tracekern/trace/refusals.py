@@ -1,4 +1,4 @@
-"""What PyTorch's kernels refuse and its fake tensors let through: numbers that overflow, and some mixes of dtypes."""
+"""What PyTorch's kernels refuse and its fake tensors let through: numbers that overflow, dtypes and sizes."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -87,3 +87,11 @@ def check_dtypes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Non
         may_widen = has_complex or not dtypes[0].is_floating_point
         if may_widen and not torch.can_cast(dtype := pure(*args, **kwargs).dtype, dtypes[0]):
             raise TraceError(f"`{name}` cannot write its {dtype} result to a {dtypes[0]} tensor: use `{name[:-1]}`")
+
+
+def check_not_empty(op: Any, args: Sequence[Any]) -> None:
+    name = op.overloadpacket.__name__
+    if op.namespace == "aten" and name in ("max", "min") and args[0].ndim:
+        dim = args[1] if len(args) > 1 else None
+        if not isinstance(dim, torch.Tensor) and (args[0].numel() if dim is None else args[0].shape[dim]) == 0:
+            raise TraceError(f"`{name}` over no elements has no value: use `tk.reduce` with an `init`")
