@@ -47,3 +47,18 @@ def test_the_gradient_of_a_loss_over_an_empty_batch(loss, backend):
 def test_an_extreme_of_nothing_is_an_error(fn, backend):
     with pytest.raises(tk.TracekernError):
         tk.jit(fn, backend=backend)(torch.ones(0, 3, device=DEVICE))
+
+
+def test_a_negative_beta_is_an_error(backend):
+    fn, x = tk.jit(lambda x, beta: F.smooth_l1_loss(x, 3 * x, beta=beta), backend=backend), torch.ones(2, device=DEVICE)
+    assert fn(x, 1.0).item() == 1.5
+    with pytest.raises(tk.TraceError, match="negative"):
+        fn(x, -1.0)
+
+
+def test_one_hot_checks_its_classes(backend):
+    fn = tk.jit(lambda ids: F.one_hot(ids, 3).cumsum(0), backend=backend)
+    assert fn(torch.tensor([2, 0], device=DEVICE)).tolist() == [[0, 0, 1], [1, 0, 1]]
+    for bad in (3, -1) if DEVICE.type == "cpu" else ():  # a failed assertion would end this process's use of a GPU
+        with pytest.raises(tk.TracekernError):
+            fn(torch.tensor([2, bad]))

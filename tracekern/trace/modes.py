@@ -26,8 +26,8 @@ from tracekern.torch_internals import (
 )
 from tracekern.trace import passes
 from tracekern.trace.overlaps import Write, risky_write
-from tracekern.trace.refusals import Bounds, check_dtypes, check_not_empty, checked_numbers
-from tracekern.trace.stand_ins import cosine_similarity, gradient_of_nothing
+from tracekern.trace.refusals import Bounds, check_domain, check_dtypes, checked_numbers
+from tracekern.trace.stand_ins import cosine_similarity, gradient_of_nothing, one_hot
 
 _REFUSED: dict[Any, str] = {
     Tensor.grad.__get__: "a traced tensor has no `.grad`: pass the gradient as an argument",  # type: ignore[union-attr]
@@ -110,7 +110,7 @@ class Recorder(ReadOnlyInputs):
             check_op_count(self.ops)
             check_rank(getattr(result, "ndim", 0))
             check_dtypes(op, args, kwargs or {})
-            check_not_empty(op, args)
+            check_domain(op, args)
             for number, bounds in checked_numbers(op, args, kwargs or {}, result, location):
                 if isinstance(number, torch.SymFloat):
                     self.bounded[number.node.expr, bounds] = None
@@ -158,6 +158,8 @@ class Calls(TorchFunctionMode):
         kwargs = kwargs or {}
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             func = torch.detach  # or it would look like autograd saving the tensor
+        elif func is torch.nn.functional.one_hot:
+            func = one_hot
         elif func is torch.cosine_similarity and not self.recorder.forward_mode:
             func = cosine_similarity if any(x.requires_grad for x in tensors_in((args, kwargs))) else func
         elif are_transforms_active() and kwargs.keys() <= {"dim", "keepdim", "dtype", "weight", "eps"}:

@@ -9,6 +9,7 @@ import torch
 
 from tracekern.errors import TraceError
 from tracekern.operands import accumulator
+from tracekern.tensors import is_continuous
 from tracekern.torch_internals import schema
 
 _FILLS = ("full", "full_like", "new_full", "fill", "scalar_tensor")
@@ -23,6 +24,11 @@ _CHECKED: dict[str, tuple[str, ...] | None] = {
     "pow": ("exponent",),
     "linspace": ("start", "end"),
 }
+_FLOATS_ONLY = frozenset(
+    """celu gelu glu hardsigmoid hardswish log_sigmoid_forward _prelu_kernel frac lerp
+    binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss soft_margin_loss""".split()  # noqa: SIM905
+)
+_INDEXED = ("embedding", "index_select", "index_add", "index_copy", "index_fill", "index_reduce")  # by a second tensor
 _REALS = (int, float, torch.SymInt, torch.SymFloat)
 
 
@@ -76,6 +82,17 @@ def check_dtypes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Non
     dtypes = [x.dtype for x in args if isinstance(x, torch.Tensor)]
     if name in ("sub", "sub_", "rsub", "argmax", "argmin") and torch.bool in dtypes:
         raise TraceError(f"`{name}` does not take a bool tensor: convert it first, or invert a mask with `~`")
+    if name.removesuffix("_") in _FLOATS_ONLY and not any(map(is_continuous, dtypes)):
+        raise TraceError(f"`{name}` does not take {dtypes[0]} tensors: convert them to floats first")
+    if name.removesuffix("_") in _INDEXED and dtypes[1] not in (torch.int32, torch.int64):
+        raise TraceError(f"`{name}` needs an int64 index, but got {dtypes[1]}: use `.long()`")
+    if name.removesuffix("_") == "index_put":
+        if any(x is not None and is_continuous(x) for x in args[1]):
+            raise TraceError("an index cannot hold floats: use `.long()`")
+        if dtypes[0] != dtypes[1] and args[2].numel() != 1:
+            raise TraceError(f"an indexed write needs values of the destination's dtype, {dtypes[0]}, not {dtypes[1]}")
+    if name == "native_layer_norm" and not {*dtypes} <= {dtypes[0], accumulator(dtypes[0])}:
+        raise TraceError(f"`layer_norm` of a {dtypes[0]} tensor needs a weight and a bias of that dtype")
     if isinstance(kwargs.get("alpha"), float | torch.SymFloat) and name.removesuffix("_") in ("add", "sub", "rsub"):
         common = torch.result_type(*args[:2])
         if not (common.is_floating_point or common.is_complex):
@@ -89,9 +106,11 @@ def check_dtypes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Non
             raise TraceError(f"`{name}` cannot write its {dtype} result to a {dtypes[0]} tensor: use `{name[:-1]}`")
 
 
-def check_not_empty(op: Any, args: Sequence[Any]) -> None:
+def check_domain(op: Any, args: Sequence[Any]) -> None:
     name = op.overloadpacket.__name__
     if op.namespace == "aten" and name in ("max", "min") and args[0].ndim:
         dim = args[1] if len(args) > 1 else None
         if not isinstance(dim, torch.Tensor) and (args[0].numel() if dim is None else args[0].shape[dim]) == 0:
             raise TraceError(f"`{name}` over no elements has no value: use `tk.reduce` with an `init`")
+    if name == "smooth_l1_loss" and len(args) > 3 and args[3] < 0:
+        raise TraceError("`smooth_l1_loss` does not take a negative `beta`")

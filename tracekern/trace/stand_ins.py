@@ -24,6 +24,13 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     return (left * right).sum(dim)
 
 
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """While tracing, torch only compares, and so ignores a class that is out of range. A gather checks it."""
+    if num_classes > 0 and tensor.dtype == torch.int64:
+        tensor = torch.arange(num_classes, device=tensor.device).index_select(0, tensor.flatten()).view(tensor.shape)
+    return torch.nn.functional.one_hot(tensor, num_classes)
+
+
 def gradient_of_nothing(op: Any, args: Any) -> Tensor | None:
     """The result of a loss's backward op, if the loss is over no elements."""
     return torch.zeros_like(args[1]) if op.overloadpacket in _MEAN_GRADIENTS and args[1].numel() == 0 else None
