@@ -24,6 +24,7 @@ def agree(fn, backend, *tensors):
 def test_cosine_similarity_has_gradients(backend):
     x = torch.tensor([[1, -2, 3], [0, 0, 0], [0.01, 0.02, 0]], dtype=torch.float64)
     agree(lambda x, y: F.cosine_similarity(x, y, dim=-1, eps=0.1), backend, x, x[0].flip(0))
+    agree(torch.vmap(lambda x, y: F.cosine_similarity(x, y, 0, 0.1)), backend, x, x.flip(1))
 
 
 def test_a_buffer_is_filled_under_no_grad(backend):

@@ -12,7 +12,7 @@ from tracekern.autodiff.named import UNDER_TRANSFORMS
 from tracekern.errors import TraceError, user_location, value_dependence
 from tracekern.read_only import ReadOnlyInputs
 from tracekern.size_limits import check_op_count, check_rank
-from tracekern.tensors import storage_id, tensors_in
+from tracekern.tensors import is_tracked, storage_id, tensors_in
 from tracekern.tiles.indexing import has_position, load
 from tracekern.torch_internals import (
     DataDependentOutputException,
@@ -161,7 +161,7 @@ class Calls(TorchFunctionMode):
         elif func is torch.nn.functional.one_hot:
             func = one_hot
         elif func is torch.cosine_similarity and not self.recorder.forward_mode:
-            func = cosine_similarity if any(x.requires_grad for x in tensors_in((args, kwargs))) else func
+            func = cosine_similarity if any(map(is_tracked, tensors_in((args, kwargs)))) else func
         elif are_transforms_active() and kwargs.keys() <= {"dim", "keepdim", "dtype", "weight", "eps"}:
             func = UNDER_TRANSFORMS.get(func, func)
         is_constant = func is torch.ops.aten.lift_fresh.default
