@@ -237,3 +237,39 @@ def test_threads_take_turns_until_a_cute_kernel_has_run():
         list(pool.map(lambda number: (start.wait(), launcher(number)), range(4)))
     assert company[0] == 1
     assert len(company) == 4
+
+
+def test_a_tile_that_gathers_one_row(kernel_backend):
+    """Triton folded the tile's pointers into one, and failed on the hints that it kept."""
+
+    def fn(table, index, ids):
+        return tk.segment_reduce("mean", table[index], ids, 1)
+
+    arguments = [x.to(DEVICE) for x in (torch.arange(32.0).view(32, 1), torch.tensor([-3]), torch.tensor([0]))]
+    fast = tk.jit(fn, backend=kernel_backend, schedule=tk.Schedule("looped", tile=32, width=2, warps=2))
+    fast.lower(*arguments).compile()
+    assert fast(*arguments).tolist() == [[29]]
+
+
+def test_a_scan_whose_threads_hold_an_element_twice(kernel_backend):
+    """Triton 3.6 gave the ends of runs a layout for whole runs, and then failed to compile their scan."""
+
+    def fn(x, y, ids):
+        return tk.segment_reduce("sum", (x.unsqueeze(1) * y).movedim(1, 0), ids, 5)
+
+    torch.manual_seed(0)
+    x, y = (torch.randint(-4, 5, shape).to(DEVICE, torch.bfloat16) for shape in ((65, 32, 16), (1, 4, 32, 1)))
+    arguments = x, y, torch.tensor([0, 2, 2, 4], dtype=torch.int32, device=DEVICE)
+    fast = tk.jit(fn, backend=kernel_backend)
+    assert all(code.cubin for code in fast.lower(*arguments).compile())
+    if DEVICE.type == "cuda":  # the interpreter takes minutes
+        assert torch.equal(fast(*arguments), fast(*arguments, backend="ref"))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_an_integer_becomes_a_bfloat16_by_way_of_float32(kernel_backend, dtype):
+    """Both toolchains merged the two roundings. The first makes a tie of this number, which the second rounds down."""
+    x = torch.tensor([2**30 + 2**22 + 1] * 3, dtype=dtype, device=DEVICE)
+    fast = tk.jit(lambda x: (x.bfloat16(), (x.float() * 1).bfloat16()), backend=kernel_backend)
+    assert not re.search(r"cvt\S*\.bf16\.s", fast.lower(x).compile()[0].ptx)
+    assert [y.tolist() for y in fast(x)] == [[2**30] * 3] * 2

@@ -101,7 +101,7 @@ class KernelBackend(ABC):
                 threads.shutdown(cancel_futures=True)
         return codes
 
-    def toolchain_settings(self) -> AbstractContextManager[None]:
+    def toolchain_settings(self) -> AbstractContextManager[Any]:
         """Global ones, which hold while a call's kernels compile."""
         return nullcontext()
 

@@ -14,7 +14,7 @@ from tracekern.schedule.options import Kind
 
 WARP = 32
 VECTOR_BYTES, SECTOR_BYTES, LINE_BYTES = 16, 32, 128
-REGISTERS = 1 << 16  # of a multiprocessor
+REGISTERS, MOST_REGISTERS = 1 << 16, 255  # of a multiprocessor, and for one thread
 
 Top: TypeAlias = Literal["butterfly", "prefixed", "scanned"]  # how a tree's steps between threads go
 

@@ -5,7 +5,7 @@ from functools import partial, reduce
 from operator import and_
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, Numeric, cute
+from cutlass import Boolean, Float32, Int32, Int64, Numeric, cute
 from cutlass._mlir.dialects import arith
 from cutlass.cute.testing import assert_
 
@@ -65,7 +65,11 @@ def check(condition: Tile | Scalar, message: str) -> None:
 
 @elementwise
 def cast(x: Scalar, dtype: Any) -> Scalar:
-    return select(x, constant(1, dtype), constant(0, dtype)) if isinstance(x, Boolean) else x.to(dtype)
+    if isinstance(x, Boolean):
+        return select(x, constant(1, dtype), constant(0, dtype))
+    if dtype is Float32 and isinstance(x, Int32 | Int64):
+        return x.to(dtype) + 0.0  # which costs nothing, and keeps a later cast to bfloat16 from skipping this rounding
+    return x.to(dtype)
 
 
 def broadcast(value: Tile | Scalar, dims: Sequence[Dim]) -> Tile:

@@ -1,25 +1,22 @@
 """The Triton backend. CPU tensors go through Triton's interpreter."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from tracekern.backends.gpu import KernelBackend, Launcher, load_module
+from tracekern.backends.triton import stages
 from tracekern.backends.triton.emit import TritonWriter
 from tracekern.backends.triton.interpreter import interpreted
-from tracekern.backends.triton.repairs import repaired
 from tracekern.lower.program import TileProgram
 from tracekern.lowered import Launch, MachineCode
-from tracekern.schedule.plan import WARP, Limits
+from tracekern.schedule.plan import Limits
 from tracekern.torch_internals import load_cubin
 
 _SCALAR_TYPES = {torch.int32: "i", torch.int64: "l", torch.float32: "f", torch.float64: "d"}
@@ -49,26 +46,10 @@ class TritonBackend(KernelBackend):
         return TritonWriter(program).module()
 
     def compile(self, launch: Launch, capability: int, folder: Path) -> MachineCode:
-        module = load_module(launch.source)
-        names = module.KERNEL.arg_names
-        divisors = {(names.index(name),): [["tt.divisibility", divisor]] for name, divisor in module.DIVISORS.items()}
-        source = ASTSource(module.KERNEL, module.SIGNATURE, attrs=divisors)
-        build = partial(triton.compile, target=GPUTarget("cuda", capability, WARP), options=module.OPTIONS)
-        kernel = build(source)
-        ttgir = kernel.asm.get("ttgir", "")
-        if (edited := repaired(ttgir, kernel.asm.get("ptx", ""), launch.plan.warps)) != ttgir:
-            (path := folder / f"{kernel.name}.ttgir").write_text(edited)
-            kernel = build(str(path))
-        if kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
-            raise NotImplementedError("the kernel needs Triton's scratch memory, as under its instrumentation")
-        return MachineCode(launch.name, kernel.asm.get("ptx", ""), kernel.kernel, kernel.metadata.shared, kernel.name)
+        return stages.machine_code(launch.name, load_module(launch.source), capability, folder)
 
-    @contextmanager
-    def toolchain_settings(self) -> Iterator[None]:
-        # Triton trusts whatever its own cache holds, and fails where it cannot write there.
-        with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope(), patch.dict(os.environ, _ENVIRONMENT):
-            triton.knobs.cache.dir = folder
-            yield
+    def toolchain_settings(self) -> AbstractContextManager[Any]:
+        return patch.dict(os.environ, _ENVIRONMENT)
 
     def make_launchers(self, launches: Sequence[Launch], device: torch.device) -> Iterator[Launcher]:
         return map(interpreted, launches) if device.type == "cpu" else super().make_launchers(launches, device)

@@ -52,6 +52,8 @@ FLOAT32_OPS = {"div": "tl.div_rn({0}, {1})"}  # its `/` is approximate
 def _cast(source: torch.dtype, target: torch.dtype) -> str:
     if torch.bfloat16 in (source, target):  # helpers, which the interpreter replaces with ones that round
         return "tiles.to_bfloat16({0})" if target == torch.bfloat16 else "tiles.from_bfloat16({0})"
+    if source in (torch.int32, torch.int64) and target == torch.float32:
+        return "tiles.rounded_to_float32({0})"
     return f"{{0}}.to(tl.{dtype_name(target)})"
 
 

@@ -1,6 +1,6 @@
-"""Steers around faults in Triton 3.6's own code generation, by editing its intermediate form."""
+"""Steers around faults in Triton's own code generation, most of them in 3.6, by editing its intermediate forms."""
 
-import ast
+import json
 import re
 from functools import partial
 from itertools import groupby
@@ -10,17 +10,25 @@ from tracekern.schedule.plan import WARP
 _BYTE_CONVERSION = re.compile(
     r"%(\S+) = ttg\.convert_layout (\S+) : tensor<([\dx]+)x(i8|i1), (.*?)> -> tensor<[\dx]+xi[18], (.*?)> loc\(.*"
 )
-_REDUCTION = re.compile(
-    r'(?P<name>%\S+) = "tt\.reduce"\((?P<operands>[^)]*)\) <\{axis = (?P<axis>\d+) : i32\}>'
-    r"(?P<body> \(\{.*?\}\)) : \((?P<types>[^\n]*?)\) -> \(?(?P<results>[^\n]*?)\)? loc\([^\n]*",
+_FOLD = re.compile(
+    r'(?P<name>%\S+) = "tt\.(?P<op>reduce|scan)"\((?P<operands>[^)]*)\)(?P<body> <\{axis = (?P<axis>\d+) [^}]*\}>'
+    r" \(\{.*?\}\)) : \((?P<types>[^\n]*?)\) -> \(?(?P<results>[^\n]*?)\)? loc\([^\n]*",
     re.DOTALL,
 )
 _TYPE = re.compile(r"tensor<(?P<shape>(?:\d+x)+)(?P<dtype>\w+), (?P<layout>#\w+|#ttg\.slice<\{.*?(?:\}>)+)>|\w+")
 
 
-def repaired(ttgir: str, ptx: str, warps: int) -> str:
-    ttgir = _REDUCTION.sub(partial(_with_lanes_in_order, ttgir, warps), ttgir)
-    # Bytes that it packs into a word and shuffles between lanes can end up in the wrong place.
+def without_hints_on_scalars(ttir: str) -> str:
+    """Where a tile of pointers turns out to be one pointer, Triton keeps the tile's hints, and then fails on them."""
+    return re.sub(r"\{tt\.contiguity = [^}]*\} (?=: !tt\.ptr)", "", ttir)
+
+
+def with_folds_in_safe_layouts(ttgir: str, warps: int) -> str:
+    return _FOLD.sub(partial(_in_safe_layout, ttgir, warps), ttgir)
+
+
+def with_bytes_moved_as_words(ttgir: str, ptx: str) -> str:
+    """Bytes that Triton packs into a word and shuffles between lanes can end up in the wrong place."""
     return _BYTE_CONVERSION.sub(_in_words, ttgir) if "shfl.sync.idx" in ptx and "prmt" in ptx else ttgir
 
 
@@ -42,7 +50,7 @@ def _is_scattered(ttgir: str, layout: str, axis: int) -> bool:
     linear = re.search(rf"^{alias} = #ttg\.linear<.* lane = (.*), warp = (.*), block", ttgir, re.MULTILINE)
     if linear is None:
         return False
-    lanes, warps = (ast.literal_eval(bases) for bases in linear.groups())
+    lanes, warps = (json.loads(bases) for bases in linear.groups())
 
     def has_gaps(bases: list[list[int]], dim: int) -> bool:
         return sum(moves for moves, _ in groupby(basis[dim] != 0 for basis in bases)) > 1
@@ -50,6 +58,15 @@ def _is_scattered(ttgir: str, layout: str, axis: int) -> bool:
     if not any(basis[axis] for basis in warps):
         return has_gaps(lanes, axis)
     return any(has_gaps(bases, dim) for bases in (lanes, warps) for dim in range(len(lanes[0])))
+
+
+def _has_copies(ttgir: str, layout: str, shape: list[int]) -> bool:
+    """A scan assumes that a thread holds no element twice, and that lanes hold copies only after all others."""
+    (fields,) = re.findall(rf"^{layout} = #ttg\.blocked<(.*)>", ttgir, re.MULTILINE)
+    runs, lanes, _, order = map(json.loads, re.findall(r"\[.*?\]", fields))
+    if any(run > side for run, side in zip(runs, shape)):
+        return True
+    return any(runs[dim] * lanes[dim] > shape[dim] for dim in [dim for dim in order if lanes[dim] > 1][:-1])
 
 
 def _plain_layout(shape: list[int], warps: int) -> str:
@@ -66,28 +83,25 @@ def _plain_layout(shape: list[int], warps: int) -> str:
     return f"#ttg.blocked<{{{threads}, order = {[*reversed(range(len(shape)))]}}}>"
 
 
-def _with_lanes_in_order(ttgir: str, warps: int, reduction: re.Match[str]) -> str:
-    """Moves a reduction into a plain layout, and its results back, in a region that takes the reduction's name."""
-    axis, operands = int(reduction["axis"]), reduction["operands"].split(", ")
-    types, results = (list(_TYPE.finditer(reduction[part])) for part in ("types", "results"))
-    if not _is_scattered(ttgir, types[0]["layout"], axis):
-        return reduction[0]
-    layout = _plain_layout([int(side) for side in types[0]["shape"].split("x")[:-1]], warps)
-    sliced = f"#ttg.slice<{{dim = {axis}, parent = {layout}}}>"
+def _in_safe_layout(ttgir: str, warps: int, fold: re.Match[str]) -> str:
+    """Moves a fold into a plain layout, and its results back, in a region that takes the fold's name."""
+    axis, operands, is_scan = int(fold["axis"]), fold["operands"].split(", "), fold["op"] == "scan"
+    types, results = (list(_TYPE.finditer(fold[part])) for part in ("types", "results"))
+    shape, given = [int(side) for side in types[0]["shape"].split("x")[:-1]], types[0]["layout"]
+    if not (_has_copies(ttgir, given, shape) if is_scan else _is_scattered(ttgir, given, axis)):
+        return fold[0]
+    layout = _plain_layout(shape, warps)
+    folded = layout if is_scan else f"#ttg.slice<{{dim = {axis}, parent = {layout}}}>"
     plain = [f"tensor<{each['shape']}{each['dtype']}, {layout}>" for each in types]
-    totals = [f"tensor<{each['shape']}{each['dtype']}, {sliced}>" if each["shape"] else each[0] for each in results]
+    totals = [f"tensor<{each['shape']}{each['dtype']}, {folded}>" if each["shape"] else each[0] for each in results]
     before, after, yielded = [], [], []
     for n, (operand, result) in enumerate(zip(operands, results)):
         before.append(f"%plain.{n} = ttg.convert_layout {operand} : {types[n][0]} -> {plain[n]}")
-        after += [f"%back.{n} = ttg.convert_layout %folded.all#{n} : {totals[n]} -> {result[0]}"] * bool(
-            result["shape"]
-        )
+        if result["shape"]:
+            after.append(f"%back.{n} = ttg.convert_layout %folded.all#{n} : {totals[n]} -> {result[0]}")
         yielded.append(f"%back.{n}" if result["shape"] else f"%folded.all#{n}")
     moved = ", ".join(f"%plain.{n}" for n in range(len(operands)))
     signature = f"({', '.join(plain)}) -> ({', '.join(totals)})"
-    reduce = (
-        f'%folded.all:{len(operands)} = "tt.reduce"({moved}) <{{axis = {axis} : i32}}>{reduction["body"]} : {signature}'
-    )
-    end = f"scf.yield {', '.join(yielded)} : {reduction['results']}"
-    header = f"{reduction['name']} = scf.execute_region -> ({reduction['results']}) {{"
-    return "\n".join([header, *before, reduce, *after, end, "}"])
+    op = f'%folded.all:{len(operands)} = "tt.{fold["op"]}"({moved}){fold["body"]} : {signature}'
+    header = f"{fold['name']} = scf.execute_region -> ({fold['results']}) {{"
+    return "\n".join([header, *before, op, *after, f"scf.yield {', '.join(yielded)} : {fold['results']}", "}"])

@@ -153,6 +153,12 @@ def fast_exp2(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rounded_to_float32(integer: tl.tensor) -> tl.tensor:
+    """Without the sum, which costs nothing, a later cast to bfloat16 would skip this rounding."""
+    return integer.to(tl.float32) + 0.0
+
+
+@triton.jit
 def to_bfloat16(x: tl.tensor) -> tl.tensor:
     return x.to(tl.bfloat16)
 
