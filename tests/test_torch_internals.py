@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
 from conftest import HUNG_SECONDS
 
 import tracekern as tk
@@ -32,6 +33,17 @@ def test_no_private_attribute_is_read_elsewhere():
     ours |= {node.name for node in OUTSIDE if isinstance(node, ast.FunctionDef)}
     ours |= {"_asdict", "_fields", "_make", "_replace", "_getframe"}  # the standard library's
     assert not sorted(use for use in private if use.rpartition(".")[2] not in ours and "aten." not in use)
+
+
+def test_no_private_name_is_spelled_in_a_string():
+    texts = [x.value for x in OUTSIDE if isinstance(x, ast.Constant) and isinstance(x.value, str)]
+    of_modules = vars(torch.nn.Module()).keys() - {"training"}
+    assert not [text for text in texts if text.startswith("torch._") or text in of_modules]
+
+
+def test_nothing_else_looks_inside_a_symbolic_number():
+    uses = [ast.unparse(x) for x in OUTSIDE if isinstance(x, ast.Attribute)]
+    assert not [use for use in uses if re.search(r"\.node\.(expr|pytype|hint|has_hint|shape_env)$", use)]
 
 
 def test_dynamo_is_reached_only_through_its_frame():

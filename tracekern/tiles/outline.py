@@ -9,6 +9,7 @@ from torch import fx
 from tracekern.errors import TraceError
 from tracekern.facts import evaluate
 from tracekern.tiles.primitives import CARRY, INDEX, OPEN_TILES, TILES, TILINGS
+from tracekern.torch_internals import expression
 from tracekern.trace.passes import outline
 
 _aten = torch.ops.aten
@@ -37,15 +38,15 @@ def _read_sizes_at_source(graph: fx.Graph) -> None:
         if isinstance(value, torch.Tensor) and (node.op == "placeholder" or node.target is INDEX):
             for dim, size in enumerate(value.shape):
                 if isinstance(size, torch.SymInt):
-                    sources.setdefault(size.node.expr, (node, dim))
+                    sources.setdefault(expression(size), (node, dim))
         elif node.target in (_aten.sym_size.int, _aten.sym_numel.default) and isinstance(value, torch.SymInt):
-            symbols = sorted(value.node.expr.free_symbols, key=str)
+            symbols = sorted(expression(value).free_symbols, key=str)
             if all(symbol in sources for symbol in symbols):
                 with graph.inserting_before(node):
                     operands = [graph.call_function(_aten.sym_size.int, sources[symbol]) for symbol in symbols]
                 for operand, (source, dim) in zip(operands, map(sources.__getitem__, symbols)):
                     operand.meta["val"] = source.meta["val"].shape[dim]
-                node.target, node.args = _size_from(value.node.expr, symbols), tuple(operands)
+                node.target, node.args = _size_from(expression(value), symbols), tuple(operands)
     graph.eliminate_dead_code()
 
 

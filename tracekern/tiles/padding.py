@@ -20,9 +20,10 @@ import torch
 from tracekern.graph import Atom, Combine, Eqn, Graph, Literal, Shape, Var
 from tracekern.graph.ops import OPS
 from tracekern.tiles.primitives import Targets, Tiling
+from tracekern.torch_internals import expression
 from tracekern.translate.builder import Builder
 from tracekern.translate.simplify import live_equations
-from tracekern.translate.sizes import Int, expression, replaced
+from tracekern.translate.sizes import Int, replaced
 from tracekern.translate.value import Value
 
 Axes = tuple[int, ...]  # positions among a tiling's axes, in rising order

@@ -16,7 +16,7 @@ import sympy
 import torch
 from torch import fx
 
-from tracekern.torch_internals import expression_as_made
+from tracekern.torch_internals import expression, expression_as_made
 from tracekern.trace.primitives import LIBRARY
 from tracekern.trace.symbols import Symbols
 
@@ -43,7 +43,7 @@ class Axis:
     @property
     def edge(self) -> sympy.Expr:
         size = self.size % self.block
-        return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+        return expression(size)
 
 
 @dataclass(eq=False)

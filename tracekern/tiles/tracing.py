@@ -15,7 +15,7 @@ from tracekern.tensors import storage_id
 from tracekern.tiles.indexing import TileIndexing, put_arguments
 from tracekern.tiles.primitives import CARRY, INDEX, OPEN_TILES, TILINGS, Axis, Targets, Tiling
 from tracekern.tiles.tile import Int, Span, Tile
-from tracekern.torch_internals import are_transforms_active, pytree
+from tracekern.torch_internals import are_transforms_active, expression, pytree
 
 _aten = torch.ops.aten
 _PRODUCTS = (_aten.mm, _aten.bmm, _aten.addmm, _aten.baddbmm)
@@ -31,7 +31,7 @@ def on_host(size: Int) -> Int:
     """`size`, made a constant if it depends on a tile's. That gives the tile's edge a trace of its own."""
     symbols = SCOPE.get().symbols
     varies = (
-        isinstance(size, torch.SymInt) and symbols and not size.node.expr.free_symbols.isdisjoint(symbols.tile_sizes)
+        isinstance(size, torch.SymInt) and symbols and not expression(size).free_symbols.isdisjoint(symbols.tile_sizes)
     )
     return int(size) if varies else size
 
@@ -60,7 +60,7 @@ class _Watch(ReadOnlyInputs):
         tensors: list[Any] = [x for x in pytree.tree_leaves(result) if isinstance(x, Tensor)]
         if not op.is_view or op is _aten.lift_fresh.default:
             self.outside.made.update(map(storage_id, tensors))
-        self.sizes.update(size.node.expr for x in tensors for size in x.shape if isinstance(size, torch.SymInt))
+        self.sizes.update(expression(size) for x in tensors for size in x.shape if isinstance(size, torch.SymInt))
         for flag in pytree.tree_leaves((args, kwargs)):
             if isinstance(flag, torch.SymBool):
                 bool(flag)  # translation would guard on it, too late for the edge to get a trace of its own

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
+import sympy
 import torch
 from torch import _assert_async as assert_on_device
 from torch._C import _are_functorch_transforms_active as are_transforms_active
@@ -37,6 +38,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# The dicts in which a module keeps what it owns, and its hooks.
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+OPERATOR_MODULES = ("torch._ops", "torch._higher_order_ops", "torch._library")
 
 
 def constant_source(name: str) -> Source:
@@ -113,6 +120,23 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def expression(number: Any) -> sympy.Expr:
+    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+
+
+def python_type(number: Any) -> Any:
+    """`int`, `float` or `bool`, for a symbolic number."""
+    return number.node.pytype
+
+
+def env_of(number: Any) -> ShapeEnv | None:
+    return getattr(number.node, "shape_env", None)
+
+
+def has_present_value(size: Any) -> bool:
+    return isinstance(size, int) or size.node.has_hint()
+
+
 def expression_as_made(number: Any) -> Any:
     """A symbolic number's expression, before any guard has replaced its symbols."""
     return number.node._expr
@@ -169,9 +193,9 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
-def present_value(size: Any) -> int:
-    """What a size that may be symbolic is in this call. It leaves no guard."""
-    return size if isinstance(size, int) else size.node.hint
+def present_value(number: Any) -> Any:
+    """What a number that may be symbolic is in this call. It leaves no guard."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
 def hidden_from_dynamo(function: Any) -> Any:

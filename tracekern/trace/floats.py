@@ -11,7 +11,7 @@ from unittest.mock import patch
 import sympy
 import torch
 
-from tracekern.torch_internals import ShapeEnv, get_proxy_mode
+from tracekern.torch_internals import ShapeEnv, env_of, expression, get_proxy_mode, present_value, python_type
 
 MAX_STEPS = 64  # in one expression: sympy recurses through it, and repeats what it shares
 _SYMBOLIC = (torch.SymInt, torch.SymFloat)
@@ -78,28 +78,24 @@ def _count_steps(expression: sympy.Expr) -> int:
     return expression.steps if isinstance(expression, _Step) else sum(map(_count_steps, expression.args))
 
 
-def _hint(number: Any) -> Any:
-    return number.node.hint if isinstance(number, _SYMBOLIC) else number
-
-
 def _symbols(*numbers: Any) -> set[sympy.Symbol]:
-    return {symbol for x in numbers if isinstance(x, _SYMBOLIC) for symbol in x.node.expr.free_symbols}
+    return {symbol for x in numbers if isinstance(x, _SYMBOLIC) for symbol in expression(x).free_symbols}
 
 
 def _by_value(compute: Callable[..., Any], env: ShapeEnv, *numbers: Any) -> Any:
     for x in numbers:
         if _symbols(x):
-            x.node.pytype(x)  # which leaves a guard
-    return compute(*map(_hint, numbers))
+            python_type(x)(x)  # which leaves a guard
+    return compute(*map(present_value, numbers))
 
 
 def _step(kind: type[_Step], env: ShapeEnv, *pair: Any) -> Any:
     floats = [torch.sym_float(x) for x in pair]
-    operands = [x.node.expr if isinstance(x, torch.SymFloat) else sympy.Float(x) for x in floats]
+    operands = [expression(x) if isinstance(x, torch.SymFloat) else sympy.Float(x) for x in floats]
     has_odd_constant = any(isinstance(x, float) and not is_ordinary(x) for x in floats)
     if has_odd_constant or not _symbols(*floats) or sum(map(_count_steps, operands)) >= MAX_STEPS:
         return _by_value(kind.compute, env, *floats)
-    return env.create_symfloatnode(kind(*operands), hint=float(kind.compute(*map(_hint, floats))))
+    return env.create_symfloatnode(kind(*operands), hint=float(kind.compute(*map(present_value, floats))))
 
 
 def _negate(env: ShapeEnv, number: Any) -> Any:
@@ -143,7 +139,7 @@ def python_floats(env: ShapeEnv) -> Iterator[None]:
         if (
             any(isinstance(x, float | torch.SymFloat) for x in numbers)
             and all(isinstance(x, (int, float, *_SYMBOLIC)) for x in others)
-            and getattr(number.node, "shape_env", None) is env
+            and env_of(number) is env
             # A tracer notes the operator and applies it again, which comes back here.
             and (name.removeprefix("r") in _UNTRACED or not get_proxy_mode())
             and (result := _RULES[name](env, *numbers)) is not NotImplemented
@@ -152,7 +148,7 @@ def python_floats(env: ShapeEnv) -> Iterator[None]:
         return original(*numbers)
 
     def round_size(size: Any, digits: int | None = None) -> Any:  # torch ignores the digits
-        return round(int(size), digits) if digits and getattr(size.node, "shape_env", None) is env else size
+        return round(int(size), digits) if digits and env_of(size) is env else size
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch.SymInt, "__round__", round_size))

@@ -17,6 +17,7 @@ from tracekern.tiles.indexing import has_position, load
 from tracekern.torch_internals import (
     DataDependentOutputException,
     are_transforms_active,
+    expression,
     is_autograds_own_detach,
     is_fake,
     is_forward_grad_enabled,
@@ -113,7 +114,7 @@ class Recorder(ReadOnlyInputs):
             check_domain(op, args)
             for number, bounds in checked_numbers(op, args, kwargs or {}, result, location):
                 if isinstance(number, torch.SymFloat):
-                    self.bounded[number.node.expr, bounds] = None
+                    self.bounded[expression(number), bounds] = None
                 else:
                     bounds.check(number)
         no_grad = self.grad_enabled and not torch.is_grad_enabled() and any(x.requires_grad for x in operands)

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from tracekern.errors import ArgumentError, TraceError
-from tracekern.torch_internals import FakeTensorMode, OpOverload, get_proxy_mode, make_fx, pytree, schema
+from tracekern.torch_internals import FakeTensorMode, OpOverload, expression, get_proxy_mode, make_fx, pytree, schema
 from tracekern.trace.primitives import ELEMENT, FOLD, FOLD_VJP, FOLDS, OPEN_FOLD, Fold
 
 _aten = torch.ops.aten
@@ -48,7 +48,7 @@ def integers(module: fx.GraphModule) -> list[Any]:
     """The expressions of the module's sizes and other integers, which must not change between calls of a runner."""
     values = pytree.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
     values += [size for x in values if isinstance(x, torch.Tensor) for size in x.shape]
-    return [x.node.expr for x in values if isinstance(x, torch.SymInt | torch.SymBool)]
+    return [expression(x) for x in values if isinstance(x, torch.SymInt | torch.SymBool)]
 
 
 def lift_constants(module: fx.GraphModule, mode: FakeTensorMode) -> list[torch.Tensor]:

@@ -13,7 +13,7 @@ from torch import fx
 
 from tracekern.errors import explained
 from tracekern.graph import Graph
-from tracekern.torch_internals import disable_autocast, disable_current_modes, pytree, suspend_transforms
+from tracekern.torch_internals import disable_autocast, disable_current_modes, expression, pytree, suspend_transforms
 from tracekern.trace.floats import python_floats
 from tracekern.trace.overlaps import Window, Write
 from tracekern.trace.refusals import Bounds
@@ -109,7 +109,7 @@ class Trace:
         return [self._evaluated(x.stride(), ints) for x in inputs if isinstance(x, torch.Tensor)]
 
     def _evaluated(self, sizes: Sequence[Any], ints: Sequence[int]) -> list[int]:
-        expressions = [size if isinstance(size, int) else size.node.expr for size in sizes]
+        expressions = [size if isinstance(size, int) else expression(size) for size in sizes]
         return self.symbols.evaluator(expressions)(ints, self.traced_floats)
 
     def sizes(self, ints: Sequence[int]) -> dict[sympy.Symbol, int]:

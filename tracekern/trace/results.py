@@ -8,10 +8,9 @@ from typing import Any, TypeAlias
 import torch
 
 from tracekern.errors import TraceError
-from tracekern.torch_internals import pytree
+from tracekern.torch_internals import SYMBOLIC, expression, python_type, pytree
 from tracekern.trace.symbols import Symbols
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CONSTANTS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device, enum.Enum)
 _Build: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[Any]], Any]
 
@@ -30,9 +29,9 @@ class Results:
             position = len(found)
             found.append(value)
             return lambda tensors, numbers: tensors[position]
-        if isinstance(value, _SYMBOLIC):
-            position, kind = len(self._expressions), value.node.pytype
-            self._expressions.append(value.node.expr)
+        if isinstance(value, SYMBOLIC):
+            position, kind = len(self._expressions), python_type(value)
+            self._expressions.append(expression(value))
             return lambda tensors, numbers: kind(numbers[position])
         if isinstance(value, _CONSTANTS):
             return lambda tensors, numbers: value

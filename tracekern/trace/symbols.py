@@ -18,7 +18,9 @@ from tracekern.torch_internals import (
     PythonPrinter,
     ShapeEnv,
     constant_source,
+    env_of,
     ephemeral_source,
+    python_type,
 )
 
 FREE = -1
@@ -118,9 +120,9 @@ class Symbols:
 
         def shown(method: str, by_name: Callable[..., str]) -> Callable[..., str]:
             def show(number: Any, *spec: str) -> str:
-                is_ours = getattr(number.node, "shape_env", None) is self.env
+                is_ours = env_of(number) is self.env
                 if is_ours and not sys._getframe(1).f_globals.get("__name__", "").startswith(_READ_NAMES):
-                    return getattr(number.node.pytype(number), method)(*spec)
+                    return getattr(python_type(number)(number), method)(*spec)
                 return by_name(number, *spec)
 
             return show

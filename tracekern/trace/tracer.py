@@ -24,6 +24,7 @@ from tracekern.torch_internals import (
     disable_autocast,
     disable_current_modes,
     enable_python_dispatcher,
+    python_type,
     pytree,
     set_forward_grad_enabled,
     silence_fake_tensors,
@@ -230,7 +231,7 @@ class _Tracer:
 
 def _is_instance(value: Any, kinds: Any) -> bool:
     is_symbolic = isinstance(value, torch.SymInt | torch.SymBool)
-    return isinstance(value, kinds) or (is_symbolic and isinstance(value.node.pytype(), kinds))
+    return isinstance(value, kinds) or (is_symbolic and isinstance(python_type(value)(), kinds))
 
 
 @contextmanager

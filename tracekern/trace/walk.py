@@ -33,7 +33,7 @@ import sympy
 import torch
 
 from tracekern.errors import TraceError, is_user_file
-from tracekern.torch_internals import pytree
+from tracekern.torch_internals import MODULE_HOOKS, MODULE_MEMBERS, OPERATOR_MODULES, pytree
 from tracekern.trace.uses import Uses, code_uses
 
 MAX_VALUES = 100_000
@@ -41,9 +41,7 @@ _MAX_RUN_TIME_ITEMS = 32  # a longer list of numbers is one static value
 _SCALARS = frozenset((bool, int, float, str, type(None)))
 _VALUES = (int, str, bytes, range, frozenset, torch.Size, torch.dtype, torch.device, type(None), enum.Enum)
 _LIBRARIES = tuple(f"{module.__path__[0]}/" for module in (np, sympy))
-_MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", *_HOOKS}
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", *MODULE_HOOKS}
 _NEVER_CALLED = ("__init__", "__repr__", "__post_init__", "__init_subclass__", "__setstate__", "__annotate_func__")
 
 
@@ -416,7 +414,7 @@ class Walk:
         self._require(f"len({table}) == {len(attributes)}")  # a new one may hide the class's
         whole = self.uses.reflects or _is_read_by_libraries(type(value))
         is_module = isinstance(value, torch.nn.Module)
-        implicit = ("__wrapped__", "forward", *_HOOKS)
+        implicit = ("__wrapped__", "forward", *MODULE_HOOKS)
         keys = [
             key
             for key in attributes
@@ -426,7 +424,7 @@ class Walk:
         if type(value).__module__.startswith("tracekern."):
             keys = [key for key in keys if key == "__wrapped__"]
         changed = self._entries(attributes, table, keys, copyable, named=not whole)
-        for key in _MODULE_MEMBERS if is_module else ():
+        for key in MODULE_MEMBERS if is_module else ():
             members, inner = attributes[key], self._bind(f"{table}[{self._constant(key)}]")
             self._require(f"list({inner}) == {self._constant(list(members))}" if members else f"not {inner}")
             wanted = [member for member in members if whole or self.uses.mentions(member)]
@@ -447,7 +445,7 @@ def _is_filled(cell: CellType) -> bool:
 
 def _is_operator(value: Any) -> bool:
     """torch's ops cache what they look up in their attributes."""
-    return type(value).__module__.startswith(("torch._ops", "torch._higher_order_ops", "torch._library"))
+    return type(value).__module__.startswith(OPERATOR_MODULES)
 
 
 def _is_read_by_libraries(kind: type) -> bool:

@@ -12,9 +12,10 @@ import torch
 from tracekern.errors import ArgumentError, TraceError, UnsupportedError
 from tracekern.graph import Atom, Combine, Eqn, Literal, Number, Shape, Var
 from tracekern.graph.ops import OPS
+from tracekern.torch_internals import SYMBOLIC, expression, python_type
 from tracekern.translate import constants
 from tracekern.translate.simplify import live_equations
-from tracekern.translate.sizes import SYMBOLIC, Int, broadcast_shapes, expression, is_empty, replaced
+from tracekern.translate.sizes import Int, broadcast_shapes, is_empty, replaced
 from tracekern.translate.value import Value, widened
 
 Operand: TypeAlias = Any  # a Value, or a number that may be symbolic
@@ -77,7 +78,7 @@ class Builder:
 
     def full(self, shape: Sequence[Int], number: Any, dtype: torch.dtype) -> Value:
         if isinstance(number, torch.SymBool) or (isinstance(number, SYMBOLIC) and expression(number).is_number):
-            number = number.node.pytype(number)
+            number = python_type(number)(number)
         if not isinstance(number, SYMBOLIC):
             return Value(self, Literal(constants.convert(number, dtype), dtype), tuple(shape))
         if self.scalar:

@@ -9,10 +9,10 @@ import torch
 
 from tracekern.errors import explained
 from tracekern.tensors import resolved, tensors_in
-from tracekern.torch_internals import pytree
+from tracekern.torch_internals import SYMBOLIC, expression, python_type, pytree
 from tracekern.translate.complexes import Numeric
 from tracekern.translate.rules import Site
-from tracekern.translate.sizes import SYMBOLIC, dense_strides, expression, is_row_major
+from tracekern.translate.sizes import dense_strides, is_row_major
 from tracekern.translate.value import Value
 
 # A stored operand may not have the strides that tracing saw, and `view` alone depends on them.
@@ -37,7 +37,7 @@ class TorchCall:
 
         def actual(leaf: Any) -> Any:
             if isinstance(leaf, SYMBOLIC):
-                return leaf.node.pytype(evaluate(expression(leaf)))
+                return python_type(leaf)(evaluate(expression(leaf)))
             return next(remaining) if leaf is torch.Tensor else leaf
 
         args, kwargs = self.structure.unflatten(map(actual, self.leaves))

@@ -8,7 +8,8 @@ import numpy as np
 
 from tracekern.graph import Literal
 from tracekern.graph.ops import OPS
-from tracekern.translate.sizes import Int, expression, same
+from tracekern.torch_internals import expression
+from tracekern.translate.sizes import Int, same
 from tracekern.translate.value import Value
 
 _DEEPEST = 100  # Python's stack bounds how far back an entry is followed

@@ -11,14 +11,23 @@ from tracekern.errors import explained
 from tracekern.graph import Graph, Var
 from tracekern.graph.ops import COMPLEXES, DTYPES
 from tracekern.tensors import tensors_in
-from tracekern.torch_internals import TorchDispatchMode, enable_python_dispatcher, expression_as_made, pytree, schema
+from tracekern.torch_internals import (
+    SYMBOLIC,
+    TorchDispatchMode,
+    enable_python_dispatcher,
+    expression,
+    expression_as_made,
+    has_present_value,
+    pytree,
+    schema,
+)
 from tracekern.translate.builder import Builder
 from tracekern.translate.calls import call_op
 from tracekern.translate.complexes import Complex, Numeric, converted, split
 from tracekern.translate.decompositions import DECOMPOSITIONS
 from tracekern.translate.rules import COMPLEX_RULES, EVEN_WHEN_EMPTY, RULES, Site, lookup
 from tracekern.translate.simplify import live_equations, settle
-from tracekern.translate.sizes import SYMBOLIC, dense_strides, expression, is_empty
+from tracekern.translate.sizes import dense_strides, is_empty
 from tracekern.translate.value import Value
 
 _aten = torch.ops.aten
@@ -130,7 +139,7 @@ def _check_supported(site: Site) -> None:
     if draws_random_numbers(site.op, site.args, site.kwargs):
         raise site.unsupported("it is random; draw the numbers outside the function and pass them in")
     sizes: list[Any] = [size for x in tensors_in(site.result) for size in x.shape]
-    known = all(isinstance(size, int) or size.node.has_hint() for size in sizes)
+    known = all(has_present_value(size) for size in sizes)
     if torch.Tag.data_dependent_output in site.op.tags or not known:
         raise site.unsupported(
             "its result's size or Python value depends on the data; keep the full size and mask with `torch.where`"

@@ -9,6 +9,7 @@ import torch
 
 from tracekern.errors import UnsupportedError
 from tracekern.graph import Combine, Literal, Var
+from tracekern.torch_internals import SYMBOLIC, expression
 from tracekern.trace.primitives import FOLD, FOLDS, Fold
 from tracekern.translate.builder import Builder, same_constant
 from tracekern.translate.calls import call_op
@@ -18,7 +19,7 @@ from tracekern.translate.entries import entries, entry, stacked
 from tracekern.translate.interpreter import interpret
 from tracekern.translate.rules import COMPLEX_RULES, Site, rule
 from tracekern.translate.simplify import live_equations
-from tracekern.translate.sizes import SYMBOLIC, expression, replaced, same
+from tracekern.translate.sizes import replaced, same
 from tracekern.translate.twins import without_twins
 from tracekern.translate.unroll import ElementCombine
 from tracekern.translate.value import Value

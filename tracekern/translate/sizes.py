@@ -7,12 +7,9 @@ from typing import Any, TypeAlias
 import sympy
 import torch
 
+from tracekern.torch_internals import expression
+
 Int: TypeAlias = Any  # int or torch.SymInt, which torch's own annotations do not let mix
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-def expression(number: Any) -> sympy.Expr:
-    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
 def same(a: Int, b: Int) -> bool:

@@ -11,7 +11,8 @@ import torch
 
 from tracekern.graph import Atom, Literal, Number, Var
 from tracekern.graph.ops import HALVES
-from tracekern.translate.sizes import Int, expression, replaced, same, same_shape
+from tracekern.torch_internals import expression
+from tracekern.translate.sizes import Int, replaced, same, same_shape
 
 if TYPE_CHECKING:
     from tracekern.translate.builder import Builder
