@@ -129,8 +129,10 @@ class Tiler:
         words = prod(dim.extent for dim in plan.dims.values()) // plan.threads * work.traffic.loaded_words
         if plan.warps == 8 and words <= 64 and [len(fold.operands) for fold in work.kernel.folds] == [1]:
             return shapes.TWO_LARGE_BLOCKS
-        is_late_tree = plan.trees and plan.rank == 1 and not work.has_trees
-        return shapes.THREE_BLOCKS if is_late_tree and plan.warps == 4 and words <= 128 else None
+        if plan.rank != 1 or plan.warps != 4 or work.has_trees:
+            return None
+        has_many_leaves = any(len(scan.operands) > 2 for scan in work.scans)
+        return shapes.THREE_BLOCKS if (plan.trees and words <= 128) or (has_many_leaves and words <= 96) else None
 
     def _tiled(self, kind: Kind, shape: Shape, width: int, vector: int | None, order: Sequence[Axis] = ()) -> Plan:
         work, extents = self.work, self.spread(width)
@@ -151,7 +153,10 @@ class Tiler:
     ) -> Plan:
         work, elements = self.work, prod(extents.values())
         if warps is None and elements > LARGEST_TILE:
-            raise UnsupportedError(f"a {kind} kernel would need a tile of {elements} elements; {LARGEST_TILE} fit")
+            raise UnsupportedError(
+                f"a {kind} kernel would need a tile of {elements} elements; {LARGEST_TILE} fit: "
+                "pin a smaller tile or another kind, or use smaller blocks"
+            )
         if warps is None:
             warps = elements // (WARP * shape.per_thread(work.element_bytes))
             # A full block leaves each thread only 64 registers.
