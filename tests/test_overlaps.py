@@ -22,6 +22,7 @@ REFUSED = [
     lambda y: torch.add(y[:-1], 1, out=y[1:]),
     lambda y: y.index_add_(0, INDEX, y),
     lambda y: y.index_put_((INDEX,), y),
+    lambda y: y.index_put_((INDEX,), y[0, 0], accumulate=True),
     lambda y: y.addmm_(y, y),
     lambda y: torch._foreach_add_([y[0], y[1]], [y[1], y[0]]),
     lambda y: y[0].expand(2, 4).add_(1),
@@ -39,6 +40,7 @@ ALLOWED = [
     lambda y: y[:0].add_(y[0]),
     lambda y: y.copy_(y[-1].expand_as(y)),
     lambda y: y.fill_(y[1, 1]),
+    lambda y: y.__setitem__(y > 5, y[1, 2]),
     lambda y: y.diagonal().add_(y[0, 1]),
     lambda y: y.unfold(1, 2, 2).mul_(2),
     lambda y: y.lerp_(y, y).clamp_(max=y).floor_divide_(y).pow_(y),
@@ -102,3 +104,8 @@ def test_overlap_is_exact():
         a, b = (Window(draw.randrange(20), draw.choices(range(1, 4), k=3), draw.choices(range(13), k=3)) for _ in "ab")
         assert _overlap(a, b) == bool({*places(a)} & {*places(b)})
         assert _overlaps_itself(a) == (len({*places(a)}) < len(places(a)))
+
+
+def test_long_interleaved_views_are_told_apart_without_visiting_them():
+    every_fourth, odd = Window(0, (2**40, 4), (16, 1)), Window(4, (2**40, 4), (8, 1))
+    assert not _overlap(every_fourth, odd)

@@ -58,7 +58,7 @@ class Recorder(ReadOnlyInputs):
         self._hidden_gradient: str | None = None
         self.bounded: dict[tuple[Any, Bounds], None] = {}  # the expressions of floats that each call has to check
         self.writes: list[Write] = []  # those that overlap at some sizes, for all we know
-        self._operands: Sequence[Tensor] = ()  # of the op under way
+        self._arguments: tuple[Any, Any] = (), None  # of the op under way
         # Each of these holds its tensors, so that no id is reused.
         self.copied_views: dict[int, Tensor] = {}  # by storage: PyTorch would have made one a view of another
         self._detached: dict[int, Tensor] = {}  # by storage: the original
@@ -84,7 +84,7 @@ class Recorder(ReadOnlyInputs):
         super().on_write(op, x)
         if storage_id(x) in self.copied_views:
             raise value_dependence()
-        if self.limited and (write := risky_write(op, x, self._operands)):
+        if self.limited and (write := risky_write(op, x, *self._arguments)):
             self.writes.append(write)
         if view_base(self._detached.get(storage_id(x), x)) is not view_base(x):
             self._written_unseen[storage_id(x)] = user_location()
@@ -94,7 +94,7 @@ class Recorder(ReadOnlyInputs):
             return nothing
         operands = tensors_in((args, kwargs))
         if op.namespace != "prim":
-            self._operands = operands
+            self._arguments = args, kwargs
             self._note_uses(operands)
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if op.namespace == "prim":

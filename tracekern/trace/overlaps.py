@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from tracekern.errors import TraceError, user_location
-from tracekern.tensors import storage_id
+from tracekern.tensors import storage_id, tensors_in
 from tracekern.torch_internals import view_base
 
 _FILLS = ("fill_", "masked_fill_", "index_fill_")  # they read their value before they write
@@ -68,12 +68,15 @@ class Write:
         return _is_sum(read.offset - written.offset, [(stride, 0, size - 1) for size, stride, _ in others])
 
 
-def risky_write(op: Any, written: torch.Tensor, operands: Sequence[torch.Tensor]) -> Write | None:
-    """`operands` has `written` in it, once for each time that the op takes it."""
+def risky_write(op: Any, written: torch.Tensor, args: Sequence[Any], kwargs: Any) -> Write | None:
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return None
-    name, position = op.overloadpacket.__name__, [x is written for x in operands].index(True)
-    others = () if name in _FILLS else (*operands[:position], *operands[position + 1 :])
+    name, others = op.overloadpacket.__name__, tensors_in((args, kwargs))
+    del others[[x is written for x in others].index(True)]
+    if name in _FILLS:
+        others = []
+    elif name == "index_put_" and args[2].ndim == 0 and not any(args[3:]):  # a fill too, unless it accumulates
+        others.pop()
     read = [x for x in others if storage_id(x) == storage_id(written)]
     if not read and view_base(written) is written:
         return None
@@ -91,16 +94,22 @@ def _overlaps_itself(x: Window) -> bool:
     return any(_is_sum(0, [(stride, 1, high), *terms[dim + 1 :]]) for dim, (stride, _, high) in enumerate(terms))
 
 
+def _reach(terms: Sequence[tuple[int, int, int]]) -> tuple[int, int]:
+    return sum(stride * low for stride, low, _ in terms), sum(stride * high for stride, _, high in terms)
+
+
 def _is_sum(total: int, terms: Sequence[tuple[int, int, int]]) -> bool:
     """Whether it is a sum of multiples of strides. A term is a stride, and its least and greatest factor."""
     terms = sorted((term for term in terms if term[0] and term[1:] != (0, 0)), reverse=True)
     if not terms:
         return total == 0
-    if total % math.gcd(*(stride for stride, _, _ in terms)):
-        return False
+    for count in range(1, len(terms) + 1):  # or interleaved views would be tried element by element
+        least, most = _reach(terms[count:])
+        if (total - least) % math.gcd(*(stride for stride, _, _ in terms[:count])) > most - least:
+            return False
     stride = terms[0][0]
     low, high = (sum(term[end] for term in terms if term[0] == stride) for end in (1, 2))
     rest = [term for term in terms if term[0] != stride]
-    least, most = (sum(term[0] * term[end] for term in rest) for end in (1, 2))
+    least, most = _reach(rest)
     factors = range(max(low, -((most - total) // stride)), min(high, (total - least) // stride) + 1)
     return any(_is_sum(total - factor * stride, rest) for factor in factors)
