@@ -10,16 +10,14 @@ import torch
 
 from tracekern.elements import element_shape, mapped
 from tracekern.errors import ArgumentError
-from tracekern.graph.ops import HALVES
+from tracekern.graph.ops import accumulator
 from tracekern.probes import probe_elements, probe_scalars
 from tracekern.size_limits import check_leaf_count
-from tracekern.tensors import fits, shown
+from tracekern.tensors import NUMBERS, as_tensor, fits, shown
 from tracekern.torch_internals import pytree
 
 Leaves: TypeAlias = Sequence[torch.Tensor]
 FlatCombine: TypeAlias = Callable[[Leaves, Leaves], list[torch.Tensor]]
-
-_NUMBERS = (bool, int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
 @dataclass(frozen=True)
@@ -55,10 +53,6 @@ class Operands:
         return self.structure.unflatten([x.to(dtype).contiguous() for x, dtype in zip(leaves, self.dtypes)])
 
 
-def accumulator(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALVES else dtype
-
-
 def prepare(combine: Any, xs: Any, dim: Any, init: Any = None, reset: Any = None, element_ndim: Any = 0) -> Operands:
     leaves, structure = pytree.tree_flatten(xs)
     check_leaf_count(len(leaves))
@@ -85,7 +79,7 @@ def prepare(combine: Any, xs: Any, dim: Any, init: Any = None, reset: Any = None
         dtypes = wider
 
     def accumulators(values: Sequence[Any]) -> list[torch.Tensor]:
-        return [_as_tensor(x, accumulator(dtype), device) for x, dtype in zip(values, dtypes)]
+        return [as_tensor(x, device, accumulator(dtype)) for x, dtype in zip(values, dtypes)]
 
     def combined(left: Leaves, right: Leaves) -> list[torch.Tensor]:
         results = accumulators(flat(left, right))
@@ -115,7 +109,7 @@ def _element_shapes(leaves: Sequence[Any], structure: Any, element_ndim: Any) ->
 
 def _check_leaves(leaves: Sequence[Any], what: str) -> None:
     for leaf in leaves:
-        if not isinstance(leaf, (torch.Tensor, *_NUMBERS)):
+        if not isinstance(leaf, (torch.Tensor, *NUMBERS)):
             raise ArgumentError(f"{what} must hold tensors and numbers, but holds a {type(leaf).__name__}")
 
 
@@ -174,12 +168,6 @@ def _promoted(dtype: torch.dtype, value: Any) -> torch.dtype:
     if isinstance(value, float | torch.SymFloat):
         return dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
     return torch.int64 if dtype == torch.bool and not isinstance(value, bool | torch.SymBool) else dtype
-
-
-def _as_tensor(value: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor):
-        return torch.full((), value, dtype=dtype, device=device)
-    return value.to(device, dtype)
 
 
 def flatten_like(structure: Any, tree: Any, what: str, model: str = "xs") -> list[Any]:

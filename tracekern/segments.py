@@ -12,7 +12,7 @@ from tracekern.jitted import jit
 from tracekern.operands import Leaves, Operands, prepare
 from tracekern.ref.segments import segment_ends
 from tracekern.scans import active_evaluator, check_flags
-from tracekern.tensors import may_be_differentiated
+from tracekern.tensors import may_be_differentiated, shown
 from tracekern.torch_internals import pytree
 from tracekern.trace.scans import EVALUATOR
 from tracekern.translate.combines import extreme, position_dtype
@@ -137,7 +137,7 @@ def _ones(operands: Operands) -> torch.Tensor:
 
 def _check_ids(ids: torch.Tensor, rows: torch.Tensor) -> None:
     if ids.ndim != 1 or ids.shape[0] != rows.shape[0]:
-        shape = tuple(map(int, ids.shape))
+        shape = shown(ids.shape)
         raise ArgumentError(f"ids must have shape ({int(rows.shape[0])},), one for each row of xs, but has {shape}")
     if ids.device != rows.device:
         raise ArgumentError(f"xs and ids are on different devices, {rows.device} and {ids.device}")

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.func import debug_unwrap
 
+from tracekern.errors import ArgumentError
 from tracekern.torch_internals import are_transforms_active, is_forward_mode, pytree, storage_address
+
+NUMBERS: Any = (int, float, complex, torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -43,6 +46,14 @@ def may_be_differentiated(tensors: Iterable[Tensor]) -> bool:
     """Under a transform or in forward mode, a tensor does not tell."""
     requires_grad = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     return requires_grad or are_transforms_active() or is_forward_mode()
+
+
+def as_tensor(x: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    if isinstance(x, Tensor):
+        return x.to(device, dtype)
+    if not isinstance(x, NUMBERS):
+        raise ArgumentError(f"expected a tensor or a number, not a {type(x).__name__}")
+    return torch.full((), x, dtype=dtype, device=device)
 
 
 def shown(shape: Sequence[int]) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tracekern.autodiff.folds import fold
 from tracekern.autodiff.steps import restarting
-from tracekern.operands import accumulator
+from tracekern.graph.ops import accumulator
 from tracekern.tensors import is_continuous
 from tracekern.trace.primitives import Fold
 

@@ -12,6 +12,11 @@ DTYPES = BOOLS + INTS + HALVES + FLOATS
 COMPLEXES = (torch.complex64, torch.complex128)  # translation splits these into their parts
 
 
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which arithmetic on `dtype` is done."""
+    return torch.float32 if dtype in HALVES else dtype
+
+
 @dataclass(frozen=True)
 class Op:
     """Operands share one of `dtypes`, and so does the result unless the op is a `comparison`."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tracekern.operands import accumulator
+from tracekern.graph.ops import accumulator
 from tracekern.ref.log_depth import scan
 
 _aten = torch.ops.aten

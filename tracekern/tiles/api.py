@@ -8,11 +8,12 @@ from torch import Tensor
 
 from tracekern.context import SCOPE
 from tracekern.errors import ArgumentError
+from tracekern.graph.ops import accumulator
 from tracekern.jitted import jit
-from tracekern.operands import accepts, accumulator, flatten_like
-from tracekern.tensors import shown
+from tracekern.operands import accepts, flatten_like
+from tracekern.tensors import as_tensor, shown
 from tracekern.tiles import blocks
-from tracekern.tiles.indexing import ScatterAdd, as_tensor, fitted
+from tracekern.tiles.indexing import ScatterAdd, fitted
 from tracekern.tiles.tile import Int, Span
 from tracekern.tiles.tracing import IN_BODY, UnevenError, Visit, on_host
 from tracekern.torch_internals import pytree

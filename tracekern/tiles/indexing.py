@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tracekern.errors import ArgumentError, BadIndexError, TraceError
-from tracekern.tensors import fits, shown
+from tracekern.tensors import as_tensor, fits, shown
 from tracekern.tiles.primitives import TAKE, Targets
 from tracekern.tiles.tile import Int, Tile
 
 _WHOLE = slice(None)
-_NUMBERS: Any = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def load(x: Tensor, index: Any, *, mask: Tensor | None = None, other: Any = 0) -> Tensor:
@@ -110,14 +109,6 @@ class TileIndexing(TorchFunctionMode):
             if any(isinstance(each, Tile) for each in entries):
                 raise TraceError("a body cannot assign to `x[tile]`: return the block, or a `scatter_add`")
         return func(*args, **(kwargs or {}))
-
-
-def as_tensor(x: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    if isinstance(x, Tensor):
-        return x.to(device, dtype)
-    if not isinstance(x, _NUMBERS):
-        raise ArgumentError(f"expected a tensor or a number, not a {type(x).__name__}")
-    return torch.full((), x, dtype=dtype, device=device)
 
 
 def fitted(x: Tensor, shape: Sequence[Int], what: str) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tracekern.errors import TraceError
-from tracekern.operands import accumulator
+from tracekern.graph.ops import accumulator
 from tracekern.tensors import is_continuous
 from tracekern.torch_internals import schema
 

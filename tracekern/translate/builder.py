@@ -11,12 +11,12 @@ import torch
 
 from tracekern.errors import ArgumentError, TraceError, UnsupportedError
 from tracekern.graph import Atom, Combine, Eqn, Literal, Number, Shape, Var
-from tracekern.graph.ops import OPS
+from tracekern.graph.ops import OPS, accumulator
 from tracekern.torch_internals import SYMBOLIC, expression, python_type
 from tracekern.translate import constants
 from tracekern.translate.simplify import live_equations
 from tracekern.translate.sizes import Int, broadcast_shapes, is_empty, replaced
-from tracekern.translate.value import Value, widened
+from tracekern.translate.value import Value
 
 Operand: TypeAlias = Any  # a Value, or a number that may be symbolic
 CombineFunction: TypeAlias = Callable[[Sequence[Value], Sequence[Value]], Sequence[Operand]]
@@ -85,7 +85,7 @@ class Builder:
             raise UnsupportedError("a combine can use a run-time number only by capturing it", self.location)
         # The host passes a number in a dtype that holds it, and the kernel rounds or wraps it.
         exact = torch.int64 if isinstance(number, torch.SymInt) else torch.float64
-        passed = widened(dtype) if dtype.is_floating_point else exact
+        passed = accumulator(dtype) if dtype.is_floating_point else exact
         return Value(self, Literal(expression(number), passed), tuple(shape)).to(dtype)
 
     def value(self, operand: Operand, dtype: torch.dtype) -> Value:
@@ -99,7 +99,7 @@ class Builder:
         if x.dtype == dtype:
             return x
         source = self.before("cast", x)
-        if source.dtype == dtype and widened(dtype) == x.dtype:  # a half that was only widened
+        if source.dtype == dtype and accumulator(dtype) == x.dtype:  # a half that was only widened
             return source
         return self.pointwise("cast", [x], dtype)
 
@@ -130,7 +130,7 @@ class Builder:
         if dtype == torch.bool:
             primitive = _ON_BOOLS.get(primitive, primitive)
         if dtype not in OPS[primitive].dtypes:
-            given, dtype = dtype, torch.uint8 if dtype == torch.bool else widened(dtype)
+            given, dtype = dtype, torch.uint8 if dtype == torch.bool else accumulator(dtype)
             if dtype not in OPS[primitive].dtypes:  # which PyTorch's kernels refuse, and its fake tensors let through
                 raise TraceError(f"this op is not defined for {given}: convert its operands", self.location)
         values = [*condition, *(self.value(x, dtype) for x in operands)]

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from tracekern.graph.ops import FLOATS
+from tracekern.graph.ops import FLOATS, accumulator
 from tracekern.translate.rules import Site, rule
 from tracekern.translate.sizes import Int
-from tracekern.translate.value import Value, widened
+from tracekern.translate.value import Value
 
 
 @rule("zeros", "zeros_like", "new_zeros", "empty", "empty_like", "new_empty")
@@ -33,7 +33,7 @@ def _arange(site: Site, *bounds: Any, **options: Any) -> Value:
         return positions
     start, _, step = (*bounds, 1)[:3]
     if site.dtype.is_floating_point and any(isinstance(x, float | torch.SymFloat) for x in (start, step)):
-        positions = positions.to(widened(site.dtype))
+        positions = positions.to(accumulator(site.dtype))
     return positions * step + start
 
 

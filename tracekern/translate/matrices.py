@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from tracekern.graph.ops import accumulator
 from tracekern.translate.builder import Builder
 from tracekern.translate.complexes import Complex, Numeric, converted, from_parts, parts
 from tracekern.translate.rules import Rule, Site, rule
-from tracekern.translate.value import Value, widened
+from tracekern.translate.value import Value
 
 LARGEST_SYSTEM = 4
 MATRIX_RULES: dict[Any, Rule] = {}
@@ -22,7 +23,7 @@ def _each(x: Numeric, method: str, *args: Any) -> Numeric:
 
 def _real_product(a: Value, b: Value) -> Value:
     """Only unrolling knows the `matmul` primitive."""
-    return a.builder.emit("matmul", [a.widen(), b.widen()], widened(a.dtype), (*a.shape[:-1], b.shape[-1]))
+    return a.builder.emit("matmul", [a.widen(), b.widen()], accumulator(a.dtype), (*a.shape[:-1], b.shape[-1]))
 
 
 @matrix_rule("mm.default", "bmm.default", "mv", "dot")

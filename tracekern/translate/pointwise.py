@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from tracekern.graph.ops import MATH_UNARY
+from tracekern.graph.ops import MATH_UNARY, accumulator
 from tracekern.translate.rules import Site, rule
-from tracekern.translate.value import Value, widened
+from tracekern.translate.value import Value
 
 
 def _operand(site: Site, x: Any, dtype: torch.dtype, rounds_numbers: bool = False) -> Any:
     """As in PyTorch's kernels, a tensor is rounded to `dtype` before the arithmetic, and a number seldom is."""
     if x is None or isinstance(x, str):
         return x
-    return site.builder.value(x, dtype if rounds_numbers or isinstance(x, Value) else widened(dtype)).widen()
+    return site.builder.value(x, dtype if rounds_numbers or isinstance(x, Value) else accumulator(dtype)).widen()
 
 
 def arithmetic(*names: str, rounds_numbers: bool = False) -> Callable[[Any], Any]:

@@ -10,17 +10,12 @@ import sympy
 import torch
 
 from tracekern.graph import Atom, Literal, Number, Var
-from tracekern.graph.ops import HALVES
+from tracekern.graph.ops import accumulator
 from tracekern.torch_internals import expression
 from tracekern.translate.sizes import Int, replaced, same, same_shape
 
 if TYPE_CHECKING:
     from tracekern.translate.builder import Builder
-
-
-def widened(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which arithmetic on `dtype` is done."""
-    return torch.float32 if dtype in HALVES else dtype
 
 
 def _method(primitive: str) -> Callable[..., Value]:
@@ -80,7 +75,7 @@ class Value:
         return self.builder.cast(self, dtype)
 
     def widen(self) -> Value:
-        return self.to(widened(self.dtype))
+        return self.to(accumulator(self.dtype))
 
     def bitcast(self, dtype: torch.dtype) -> Value:
         return self if dtype == self.dtype else self.builder.pointwise("bitcast", [self], dtype)
