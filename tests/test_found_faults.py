@@ -10,7 +10,8 @@ import pytest
 import torch
 from cases import affine
 from conftest import DEVICE, GPU_BACKENDS, require
-from fuzz.harness import peak
+from fuzz.harness import Check, Input, peak
+from test_architectures import resources
 
 import tracekern as tk
 from tracekern.backends.gpu import check_shared_memory
@@ -273,3 +274,24 @@ def test_an_integer_becomes_a_bfloat16_by_way_of_float32(kernel_backend, dtype):
     fast = tk.jit(lambda x: (x.bfloat16(), (x.float() * 1).bfloat16()), backend=kernel_backend)
     assert not re.search(r"cvt\S*\.bf16\.s", fast.lower(x).compile()[0].ptx)
     assert [y.tolist() for y in fast(x)] == [[2**30] * 3] * 2
+
+
+def test_a_kernel_that_must_spill_gets_all_the_registers(tmp_path):
+    """ptxas 12.8 took 32, and in recomputing an address read a register that it had overwritten."""
+
+    def fn(x, decay, last, outer_decay):
+        shifted = torch.cat([x[:, :1], x[:, :-1]], 1)
+        rows = tk.associative_scan(affine, (decay, shifted), 2, reverse=True, init=(1, 2), exclusive=True)[1]
+        return [tk.associative_scan(affine, (outer_decay, torch.cat([rows, last])), 0, init=(1, 2))[1]]
+
+    inputs = [
+        Input((65, 65, 16), torch.float64, -4, 4, layout="expanded"),
+        Input((65, 65, 1), torch.float64, -1, 1, "signs"),
+        Input((1, 65, 16), torch.bfloat16, -4, 4, layout="rotated"),
+        Input((1, 65, 16), torch.float64, -1, 1, "signs", requires_grad=True),
+    ]
+    backward = tk.jit(fn, backend=require("triton")).lower_backward(*(x.make(0, DEVICE) for x in inputs))
+    registers, _ = resources(backward.compile()[-1].cubin, tmp_path)
+    assert registers == 255
+    if DEVICE.type == "cuda":
+        Check(fn, [inputs])("triton")
