@@ -62,8 +62,10 @@ def _is_scattered(ttgir: str, layout: str, axis: int) -> bool:
 
 def _has_copies(ttgir: str, layout: str, shape: list[int]) -> bool:
     """A scan assumes that a thread holds no element twice, and that lanes hold copies only after all others."""
-    (fields,) = re.findall(rf"^{layout} = #ttg\.blocked<(.*)>", ttgir, re.MULTILINE)
-    runs, lanes, _, order = map(json.loads, re.findall(r"\[.*?\]", fields))
+    blocked = re.search(rf"^{re.escape(layout)} = #ttg\.blocked<(.*)>", ttgir, re.MULTILINE)
+    if blocked is None:  # which 3.6 never scans
+        return False
+    runs, lanes, _, order = map(json.loads, re.findall(r"\[.*?\]", blocked[1]))
     if any(run > side for run, side in zip(runs, shape)):
         return True
     return any(runs[dim] * lanes[dim] > shape[dim] for dim in [dim for dim in order if lanes[dim] > 1][:-1])
