@@ -57,6 +57,28 @@ def test_a_negative_beta_is_an_error(backend):
         fn(x, -1.0)
 
 
+def test_celu_without_an_alpha_is_an_error(backend, traces):
+    fn, x = tk.jit(lambda x, alpha: F.celu(x, alpha), backend=backend), torch.tensor([-1.0, 2], device=DEVICE)
+    assert_close(fn(x, 0.5), F.celu(x, 0.5))
+    with pytest.raises(tk.TraceError, match="alpha"):
+        fn(x, 0.0)
+    assert len(traces) <= 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype"),
+    [
+        (lambda x, ids: x.index_put((ids,), x[0, 0]), torch.int16),
+        (lambda x, ids: x.index_put((ids,), x[0, 0]), torch.float32),
+        (lambda x, ids: F.nll_loss(x, ids), torch.bool),
+        (lambda x, ids: F.cross_entropy(x, ids), torch.int32),
+    ],
+)
+def test_ids_of_a_dtype_that_torch_refuses_are_an_error(fn, dtype, backend):
+    with pytest.raises(tk.TracekernError):
+        tk.jit(fn, backend=backend)(torch.ones(2, 2, device=DEVICE), torch.ones(2, dtype=dtype, device=DEVICE))
+
+
 def test_one_hot_checks_its_classes(backend):
     fn = tk.jit(lambda ids: F.one_hot(ids, 3).cumsum(0), backend=backend)
     assert fn(torch.tensor([2, 0], device=DEVICE)).tolist() == [[0, 0, 1], [1, 0, 1]]

@@ -27,7 +27,7 @@ from tracekern.torch_internals import (
 )
 from tracekern.trace import passes
 from tracekern.trace.overlaps import Write, risky_write
-from tracekern.trace.refusals import Bounds, check_domain, check_dtypes, checked_numbers
+from tracekern.trace.refusals import Requirement, check_domain, check_dtypes, checked_numbers
 from tracekern.trace.stand_ins import cosine_similarity, gradient_of_nothing, one_hot
 
 _REFUSED: dict[Any, str] = {
@@ -56,7 +56,7 @@ class Recorder(ReadOnlyInputs):
         self.forward_mode = forward_mode
         self.grad_enabled = torch.is_grad_enabled()
         self._hidden_gradient: str | None = None
-        self.bounded: dict[tuple[Any, Bounds], None] = {}  # the expressions of floats that each call has to check
+        self.bounded: dict[tuple[Any, Requirement], None] = {}  # expressions of floats that each call checks
         self.writes: list[Write] = []  # those that overlap at some sizes, for all we know
         self._arguments: tuple[Any, Any] = (), None  # of the op under way
         # Each of these holds its tensors, so that no id is reused.
@@ -112,11 +112,11 @@ class Recorder(ReadOnlyInputs):
             check_rank(getattr(result, "ndim", 0))
             check_dtypes(op, args, kwargs or {})
             check_domain(op, args)
-            for number, bounds in checked_numbers(op, args, kwargs or {}, result, location):
+            for number, requirement in checked_numbers(op, args, kwargs or {}, result, location):
                 if isinstance(number, torch.SymFloat):
-                    self.bounded[expression(number), bounds] = None
+                    self.bounded[expression(number), requirement] = None
                 else:
-                    bounds.check(number)
+                    requirement.check(number)
         no_grad = self.grad_enabled and not torch.is_grad_enabled() and any(x.requires_grad for x in operands)
         in_custom_function = not (
             is_forward_grad_enabled() or torch.is_grad_enabled() or torch.is_inference_mode_enabled()

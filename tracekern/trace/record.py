@@ -16,7 +16,7 @@ from tracekern.graph import Graph
 from tracekern.torch_internals import disable_autocast, disable_current_modes, expression, pytree, suspend_transforms
 from tracekern.trace.floats import python_floats
 from tracekern.trace.overlaps import Window, Write
-from tracekern.trace.refusals import Bounds
+from tracekern.trace.refusals import Requirement
 from tracekern.trace.results import Results
 from tracekern.trace.symbols import Symbols
 
@@ -39,7 +39,7 @@ class Trace:
     hidden_gradient: str | None  # the user's line whose own rule for gradients the module lacks
     traced_floats: Sequence[float]
     writes: Sequence[Write]
-    bounded: Sequence[tuple[sympy.Expr, Bounds]]  # run-time floats that an op refuses if they overflow
+    bounded: Sequence[tuple[sympy.Expr, Requirement]]  # run-time floats of which an op refuses some values
     derived: dict[Any, Any] = field(default_factory=dict, repr=False)  # what is compiled from it, such as a backward
     _guard_count: int = field(default=-1, init=False)
     _guards: Callable[..., list[Any]] = field(init=False, repr=False)
@@ -82,8 +82,8 @@ class Trace:
             numbers = self._bounded_values(ints, floats)
         except ArithmeticError as error:
             raise explained(error)  # noqa: B904
-        for (_, bounds), number in zip(self.bounded, numbers):
-            bounds.check(number)
+        for (_, requirement), number in zip(self.bounded, numbers):
+            requirement.check(number)
 
     @cached_property
     def _windows(self) -> Callable[..., list[Any]]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -29,6 +29,7 @@ _FLOATS_ONLY = frozenset(
     binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss soft_margin_loss""".split()  # noqa: SIM905
 )
 _INDEXED = ("embedding", "index_select", "index_add", "index_copy", "index_fill", "index_reduce")  # by a second tensor
+_INDICES_AND_MASKS = {torch.int32, torch.int64, torch.bool, torch.uint8}
 _REALS = (int, float, torch.SymInt, torch.SymFloat)
 
 
@@ -50,13 +51,28 @@ class Bounds:
             )
 
 
+@dataclass(frozen=True)
+class Divisor:
+    name: str
+    location: str | None
+
+    def check(self, number: Any) -> None:
+        if number == 0:
+            raise TraceError(f"{self.name} is a divisor, and cannot be 0", self.location)
+
+
+Requirement: TypeAlias = Bounds | Divisor
+
+
 def checked_numbers(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any, location: str | None
-) -> Iterator[tuple[Any, Bounds]]:
+) -> Iterator[tuple[Any, Requirement]]:
     """The numbers that this use of `op` checks."""
     name = op.overloadpacket.__name__.removesuffix("_")
     if op.namespace != "aten" or name not in _CHECKED or not isinstance(result, torch.Tensor):
         return
+    if name == "celu" and len(args) > 1:
+        yield args[1], Divisor("`celu`'s `alpha`", location)
     # A CPU lets a lone half overflow, and a GPU computes with halves in float32.
     is_stored = name in _WRITES or (name in _FILLS and not (result.is_cpu and result.numel() == 1))
     dtype = result.dtype.to_real() if is_stored else accumulator(result.dtype.to_real())
@@ -87,10 +103,12 @@ def check_dtypes(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Non
     if name.removesuffix("_") in _INDEXED and dtypes[1] not in (torch.int32, torch.int64):
         raise TraceError(f"`{name}` needs an int64 index, but got {dtypes[1]}: use `.long()`")
     if name.removesuffix("_") == "index_put":
-        if any(x is not None and is_continuous(x) for x in args[1]):
-            raise TraceError("an index cannot hold floats: use `.long()`")
+        if others := {x.dtype for x in args[1] if x is not None} - _INDICES_AND_MASKS:
+            raise TraceError(f"an index cannot be a {others.pop()} tensor: use `.long()`")
         if dtypes[0] != dtypes[1] and args[2].numel() != 1:
             raise TraceError(f"an indexed write needs values of the destination's dtype, {dtypes[0]}, not {dtypes[1]}")
+    if name == "nll_loss_forward" and dtypes[1] != torch.int64:
+        raise TraceError(f"a loss needs its classes as int64, but got {dtypes[1]}: use `.long()`")
     if name == "native_layer_norm" and not {*dtypes} <= {dtypes[0], accumulator(dtypes[0])}:
         raise TraceError(f"`layer_norm` of a {dtypes[0]} tensor needs a weight and a bias of that dtype")
     if isinstance(kwargs.get("alpha"), float | torch.SymFloat) and name.removesuffix("_") in ("add", "sub", "rsub"):
