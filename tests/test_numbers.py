@@ -131,3 +131,14 @@ def test_sums_of_negative_zeros(length, dtype, backend):
     named, own = tk.jit(fn, backend=backend)(torch.full((2, length), -0.0, dtype=dtype, device=DEVICE))
     assert not any(x.signbit().any() for x in named)
     assert all(x.signbit().all() for x in own)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_number_is_added_to_a_half_as_on_its_device(dtype, backend):
+    """A CPU rounds the number first, and a GPU does not. Where the two cancel, that is the whole result."""
+
+    def fn(x, number):
+        return x - 1.7, number - x, x + -number, (x - number) > 0
+
+    x = torch.tensor([1.7, 1.5, 2, -0.1], dtype=dtype, device=DEVICE)
+    assert_close(tk.jit(fn, backend=backend)(x, 1.7), fn(x, 1.7), rtol=0, atol=0)

@@ -20,13 +20,14 @@ def _operand(site: Site, x: Any, dtype: torch.dtype, rounds_numbers: bool = Fals
     return site.builder.value(x, dtype if rounds_numbers or isinstance(x, Value) else accumulator(dtype)).widen()
 
 
-def arithmetic(*names: str, rounds_numbers: bool = False) -> Callable[[Any], Any]:
+def arithmetic(*names: str, rounds_numbers: bool = False, rounds_on_cpu: bool = False) -> Callable[[Any], Any]:
     """Registers a function whose operands all arrive as values of the dtype in which the result is computed."""
 
     def register(function: Any) -> Any:
         @rule(*names)
         def promoted(site: Site, *args: Any, **kwargs: Any) -> Any:
-            convert = partial(_operand, site, dtype=site.dtype, rounds_numbers=rounds_numbers)
+            rounds = rounds_numbers or (rounds_on_cpu and site.first_result.device.type == "cpu")
+            convert = partial(_operand, site, dtype=site.dtype, rounds_numbers=rounds)
             return function(*map(convert, args), **{name: convert(x) for name, x in kwargs.items()})
 
         return function
@@ -67,17 +68,17 @@ arithmetic("_neg_view")(operator.neg)
 arithmetic("reciprocal")(partial(operator.truediv, 1))
 
 
-@arithmetic("add")
+@arithmetic("add", rounds_on_cpu=True)
 def _add(x: Value, y: Value, alpha: Any = 1) -> Value:
     return x + y * alpha
 
 
-@arithmetic("sub")
+@arithmetic("sub", rounds_on_cpu=True)
 def _sub(x: Value, y: Value, alpha: Any = 1) -> Value:
     return x - y * alpha
 
 
-@arithmetic("rsub")
+@arithmetic("rsub", rounds_on_cpu=True)
 def _rsub(x: Value, y: Value, alpha: Any = 1) -> Value:
     return y - x * alpha
 
