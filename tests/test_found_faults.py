@@ -295,3 +295,17 @@ def test_a_kernel_that_must_spill_gets_all_the_registers(tmp_path):
     assert registers == 255
     if DEVICE.type == "cuda":
         Check(fn, [inputs])("triton")
+
+
+def test_an_unused_lane_of_a_vector_overflows():
+    """LLVM shifted a pair of positions at once, and what one lost reached the other, so rows went missing."""
+
+    def fn(x, y, rows):
+        return (x.view(40, 1, 2, 1) * y).cummin(0).values.gather(0, rows)
+
+    x = Input((40, 2, 1), torch.int8, 1, 4).make(0, DEVICE)
+    y = Input((40, 3, 2, 1), torch.int8, -4, 4, layout="window").make(1, DEVICE)
+    rows = torch.tensor([3, 16, 20, 24, 28, 39], device=DEVICE).view(1, 3, 2, 1)
+    fast = tk.jit(fn, backend=require("triton"), schedule=tk.Schedule("persistent", warps=2, vector=2))
+    assert not re.search(rf"mul\.wide.*{2**28};", fast.lower(x, y, rows).compile()[0].ptx)
+    assert torch.equal(fast(x, y, rows), fn(x, y, rows))

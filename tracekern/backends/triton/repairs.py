@@ -32,6 +32,11 @@ def with_bytes_moved_as_words(ttgir: str, ptx: str) -> str:
     return _BYTE_CONVERSION.sub(_in_words, ttgir) if "shfl.sync.idx" in ptx and "prmt" in ptx else ttgir
 
 
+def without_promises_on_vectors(llir: str) -> str:
+    """LLVM packs a short vector into one integer, where an unused lane that breaks a promise spoils its neighbour."""
+    return re.sub(r"\b(?:(?:nuw|nsw|exact|disjoint|nneg) )+(?=<\d+ x i)", "", llir)
+
+
 def _in_words(match: re.Match[str]) -> str:
     result, operand, shape, dtype, source, target = match.groups()
     before, after = (f"tensor<{shape}xi32, {layout}>" for layout in (source, target))

@@ -75,7 +75,7 @@ class _Stages:
         return self._stages[stage](code, self.metadata)
 
     def ptx(self, ttgir: Any) -> str:
-        return self.run("ptx", self.run("llir", ttgir))
+        return self.run("ptx", repairs.without_promises_on_vectors(self.run("llir", ttgir)))
 
     def read(self, text: str) -> Any:
         self._path.write_text(text)
