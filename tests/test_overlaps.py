@@ -40,13 +40,13 @@ ALLOWED = [
     lambda y: y[:0].add_(y[0]),
     lambda y: y.copy_(y[-1].expand_as(y)),
     lambda y: y.fill_(y[1, 1]),
-    lambda y: y.__setitem__(y > 5, y[1, 2]),
     lambda y: y.diagonal().add_(y[0, 1]),
     lambda y: y.unfold(1, 2, 2).mul_(2),
     lambda y: y.lerp_(y, y).clamp_(max=y).floor_divide_(y).pow_(y),
     lambda y: torch.where(y > 5, y, -y, out=y),
     lambda y: torch.cumsum(y, 0, out=y),
 ]
+(ALLOWED if DEVICE.type == "cpu" else REFUSED).append(lambda y: y.__setitem__(y > 5, y[1, 2]))  # as in PyTorch
 
 
 def on_a_copy(write):

@@ -75,7 +75,7 @@ def risky_write(op: Any, written: torch.Tensor, args: Sequence[Any], kwargs: Any
     del others[[x is written for x in others].index(True)]
     if name in _FILLS:
         others = []
-    elif name == "index_put_" and args[2].ndim == 0 and not any(args[3:]):  # a fill too, unless it accumulates
+    elif name == "index_put_" and args[2].ndim == 0 and written.is_cpu and not any(args[3:]):  # a fill too, there
         others.pop()
     read = [x for x in others if storage_id(x) == storage_id(written)]
     if not read and view_base(written) is written:
