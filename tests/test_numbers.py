@@ -142,3 +142,19 @@ def test_a_number_is_added_to_a_half_as_on_its_device(dtype, backend):
 
     x = torch.tensor([1.7, 1.5, 2, -0.1], dtype=dtype, device=DEVICE)
     assert_close(tk.jit(fn, backend=backend)(x, 1.7), fn(x, 1.7), rtol=0, atol=0)
+
+
+def with_a_scalar(x, scalar):
+    return x - scalar, scalar - x, x * scalar, x.clone().add_(scalar, alpha=-1), x.clone().mul_(scalar)
+
+
+def test_a_gpu_takes_a_scalar_from_the_cpu_unrounded(gpu_backend):
+    x, scalar = torch.linspace(1, 2, 129, dtype=torch.bfloat16, device=DEVICE), torch.tensor(1.7)
+    for backend in (gpu_backend, "eager"):
+        assert_close(tk.jit(with_a_scalar, backend=backend)(x, scalar), with_a_scalar(x, scalar), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("place", "is_rounded"), [("cpu", False), ("meta", True)])
+def test_only_a_scalar_on_the_halves_own_device_is_rounded(place, is_rounded):
+    graph = tk.make_graph(with_a_scalar)(torch.ones(3, device="meta").bfloat16(), torch.tensor(1.7, device=place))
+    assert any(x.dtype == torch.bfloat16 and not x.shape for eqn in graph.eqns for x in eqn.outputs) == is_rounded

@@ -117,35 +117,6 @@ def devices_used(module: fx.GraphModule) -> list[torch.device]:
     return sorted(devices, key=lambda device: device.type == "cpu")
 
 
-class _Replay(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
-        super().__init__(module)
-        self.device = device
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return target(*args, **({**kwargs, "device": self.device} if "device" in kwargs else kwargs))
-
-    def run_node(self, node: fx.Node) -> Any:
-        result = super().run_node(node)
-        tag_new_nodes(location=node.meta.get("location"))
-        return result
-
-
-def functionalize(module: fx.GraphModule, mode: FakeTensorMode, device: torch.device) -> fx.GraphModule:
-    """The same computation without in-place ops, and with every tensor on `device`."""
-
-    def moved(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor):
-            return x
-        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
-
-    def replay(inputs: Sequence[Any]) -> Any:
-        return torch.func.functionalize(_Replay(module, device).run)(*inputs)
-
-    with mode, torch.no_grad():
-        return record(replay, [moved(node.meta["val"]) for node in placeholders(module)])
-
-
 def outline_combines(module: fx.GraphModule) -> None:
     """Replaces each `open_fold`, and the nodes that depend on its elements, by a `fold`."""
     module.meta["folds"] = []

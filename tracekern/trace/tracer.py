@@ -35,6 +35,7 @@ from tracekern.trace import passes
 from tracekern.trace.floats import is_ordinary, python_floats
 from tracekern.trace.modes import Calls, Recorder
 from tracekern.trace.record import Trace
+from tracekern.trace.replay import functionalize
 from tracekern.trace.results import Results
 from tracekern.trace.scans import EVALUATOR
 from tracekern.trace.signature import Signature, ambient
@@ -190,7 +191,7 @@ class _Tracer:
         devices = passes.devices_used(module) or [x.device for x in self.layouts] or [torch.device("cpu")]
         device = devices[0]
         if passes.mutates(module) or len(devices) > 1:
-            module = passes.functionalize(module, symbols.mode, device)
+            module = functionalize(module, symbols.mode, device)
             module.graph.eliminate_dead_code()
         passes.outline_combines(module)
         outline_bodies(module)
