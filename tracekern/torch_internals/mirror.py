@@ -37,7 +37,7 @@ class Mirror:
         if isinstance(variable, kinds.NestedUserFunctionVariable):
             return self._function(variable)
         if isinstance(variable, kinds.UserMethodVariable):
-            return self._made(MethodType(variable.fn, self(variable.obj)))
+            return self._made(MethodType(variable.fn, *map(self, variable.self_args())))
         if isinstance(variable, kinds.FunctoolsPartialVariable):
             keywords = self._made({key: self(x) for key, x in variable.keywords.items()})
             bound = self._made(partial(self(variable.func), *map(self, variable.args), **keywords))
