@@ -34,6 +34,10 @@ STORES = {
 }
 OF_INTS = {
     "clamp": lambda x, n: x.clamp(max=n),
+    "clamp_min": lambda x, n: x.clamp_min(n),
+    "clamp_both": lambda x, n: x.clamp(-abs(n), abs(n)),
+    "clamp_to_size": lambda x, n: x.clamp_max(x.shape[0] * abs(n)),
+    "hardtanh": lambda x, n: F.hardtanh(x, 0, abs(n)),
     "alpha": lambda x, n: x.add(x, alpha=n),
     "assign": lambda x, n: assigned(x, slice(1, None), n),
     "init": lambda x, n: tk.associative_scan(torch.maximum, x, 0, init=n),
@@ -51,7 +55,7 @@ def outcome(fn, *args):
     try:
         return fn(*args)
     except (RuntimeError, tk.TracekernError) as error:
-        assert "overflow" in str(error)
+        assert "overflow" in str(error) or "outside the representable range" in str(error)
         return error
 
 

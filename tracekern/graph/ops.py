@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 
 BOOLS = (torch.bool,)
-INTS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+NARROW_INTS = (torch.uint8, torch.int8, torch.int16, torch.int32)
+INTS = (*NARROW_INTS, torch.int64)
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (torch.float32, torch.float64)
 DTYPES = BOOLS + INTS + HALVES + FLOATS

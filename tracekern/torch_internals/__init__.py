@@ -44,6 +44,9 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 OPERATOR_MODULES = ("torch._ops", "torch._higher_order_ops", "torch._library")
+with disable_current_modes():
+    # Newer versions ignore an integer bound that every value of the dtype meets. Older ones wrap or refuse it.
+    CLAMP_IGNORES_WIDE_BOUNDS = not torch.zeros((), dtype=torch.uint8, device="cpu").clamp(min=-1)
 
 
 def constant_source(name: str) -> Source:

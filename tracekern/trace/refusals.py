@@ -8,16 +8,17 @@ from typing import Any, TypeAlias
 import torch
 
 from tracekern.errors import TraceError
-from tracekern.graph.ops import accumulator
+from tracekern.graph.ops import NARROW_INTS, accumulator
 from tracekern.tensors import is_continuous
-from tracekern.torch_internals import schema
+from tracekern.torch_internals import CLAMP_IGNORES_WIDE_BOUNDS, schema
 
 _FILLS = ("full", "full_like", "new_full", "fill", "scalar_tensor")
 _WRITES = ("masked_fill", "index_fill", "scatter", "constant_pad_nd")
+_CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh")
 # The arguments that each op checks, or None for all its numbers. Other ops wrap them.
 _CHECKED: dict[str, tuple[str, ...] | None] = {
     **dict.fromkeys((*_FILLS, *_WRITES), ("value", "fill_value", "s")),
-    **dict.fromkeys(("clamp", "clamp_min", "clamp_max", "hardtanh", "threshold", "lerp", "logit")),
+    **dict.fromkeys((*_CLAMPS, "threshold", "lerp", "logit")),
     **dict.fromkeys(("leaky_relu", "elu", "celu", "softplus")),
     **dict.fromkeys(("add", "sub", "rsub", "index_add"), ("alpha",)),
     **dict.fromkeys(("addcmul", "addcdiv"), ("value",)),
@@ -80,13 +81,17 @@ def checked_numbers(
         return
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     given = {argument.name: x for argument, x in zip(schema(op).arguments, args)} | dict(kwargs)
-    for number in map(given.get, _CHECKED[name] or given):
+    for key in _CHECKED[name] or given:
+        number = given.get(key)
         if isinstance(number, complex) and number.imag and not result.is_complex():
             raise TraceError(f"{number} cannot be converted to {result.dtype}: use a complex dtype", location)
         is_size = isinstance(number, torch.SymInt)
         if isinstance(number, _REALS) and not (is_size and info.max >= torch.iinfo(torch.int64).max):
             wraps = not dtype.is_signed and isinstance(number, int | torch.SymInt) and name != "pow"  # from below
             low, high = -int(info.max) if wraps else int(info.min), int(info.max)
+            if CLAMP_IGNORES_WIDE_BOUNDS and name in _CLAMPS and dtype in NARROW_INTS:
+                widest = torch.iinfo(torch.int64)
+                low, high = (widest.min, high) if key.startswith("min") else (int(info.min), widest.max)
             negated = name in ("sub", "rsub")  # which add the opposite
             yield number, Bounds(dtype, *((-high, -low) if negated else (low, high)), location)
 

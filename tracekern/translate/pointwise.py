@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from tracekern.graph.ops import MATH_UNARY, accumulator
+from tracekern.graph.ops import MATH_UNARY, NARROW_INTS, accumulator
+from tracekern.torch_internals import CLAMP_IGNORES_WIDE_BOUNDS
 from tracekern.translate.rules import Site, rule
 from tracekern.translate.value import Value
 
@@ -181,15 +182,23 @@ def _masked_fill(site: Site, x: Value, mask: Value, fill: Any) -> Value:
     return mask.select(site.builder.value(fill, x.dtype), x)
 
 
-@arithmetic("clamp", "clamp_min")
-def _clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+def _bound(site: Site, bound: Any) -> Any:
+    if CLAMP_IGNORES_WIDE_BOUNDS and site.dtype in NARROW_INTS and isinstance(bound, int | torch.SymInt):
+        info = torch.iinfo(site.dtype)
+        bound = site.builder.value(bound, torch.int64).maximum(info.min).minimum(info.max)
+    return _operand(site, bound, site.dtype)
+
+
+@rule("clamp", "clamp_min")
+def _clamp(site: Site, x: Value, low: Any = None, high: Any = None) -> Value:
+    x, low, high = _operand(site, x, site.dtype), _bound(site, low), _bound(site, high)
     x = x if low is None else x.maximum(low)
     return x if high is None else x.minimum(high)
 
 
-@arithmetic("clamp_max")
-def _clamp_max(x: Value, high: Value) -> Value:
-    return x.minimum(high)
+@rule("clamp_max")
+def _clamp_max(site: Site, x: Value, high: Any) -> Value:
+    return _clamp(site, x, high=high)
 
 
 @arithmetic("fmax")
