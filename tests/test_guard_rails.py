@@ -87,7 +87,7 @@ def test_no_name_shadows_one_that_the_module_needs(name, kind):
     def shared(source):
         """The module's names and builtins that its functions read."""
         functions = symtable.symtable(source, "kernel", "exec").get_children()
-        return [set(function.get_globals()) for function in functions]
+        return [set(function.get_globals()) for function in functions if isinstance(function, symtable.Function)]
 
     names = sorted(set().union(*shared(source(["x"]))))
     assert shared(source(names)) == shared(source([f"x{n}" for n in range(len(names))]))

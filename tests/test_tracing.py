@@ -1,11 +1,14 @@
 """When a trace is reused, and that nothing it captured goes stale."""
 
+import builtins
 import contextvars
 import dataclasses
 import enum
 import functools
 import gc
+import importlib
 import math
+import sys
 import types
 import weakref
 from collections import namedtuple
@@ -185,6 +188,68 @@ def test_only_what_is_read_matters(traces):
     assert len(traces) == 1
 
 
+def test_only_the_numbered_items_that_are_read_matter(traces):
+    row = [2, 0, 3]
+
+    def fn(x, bias=None):
+        return x * row[0] + row[-1] if bias is None else x
+
+    for row[1] in range(3):
+        agree(fn, X)
+    assert len(traces) == 1
+    row[0] = 5
+    agree(fn, X)
+
+
+def test_a_class_body_reads_a_closure():
+    sizes = [1, 2]
+
+    def fn(x):
+        class Totals:
+            total = sum(sizes)
+
+        return x * sizes[0] + Totals.total
+
+    for sizes[1] in (2, 3):
+        agree(fn, X)
+
+
+needs_python_3_15 = pytest.mark.skipif(sys.version_info < (3, 15), reason="new in Python 3.15")
+
+
+@needs_python_3_15
+def test_a_frozendict_is_read_again():
+    state = types.SimpleNamespace(count=1)
+    table = builtins.frozendict(state=state, weight=torch.ones(4), sizes=[1])
+
+    def fn(x, options):
+        return x * table["state"].count * table["weight"] + table["sizes"][0] + options["bias"]
+
+    for state.count in (1, 2, 3):
+        table["weight"].add_(1)
+        agree(fn, X, builtins.frozendict(bias=torch.randn(4)))
+
+
+@needs_python_3_15
+def test_lazy_imports_are_read_again(tmp_path, monkeypatch):
+    (tmp_path / "lazy_settings.py").write_text("import torch\ncount, weight = 2, torch.arange(4.0)")
+    (tmp_path / "lazy_model.py").write_text("""
+lazy import lazy_settings
+lazy import not_installed
+lazy from lazy_settings import weight
+
+def fn(x):
+    return x * lazy_settings.count + weight if x.ndim else not_installed.fn(x)
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    fn = tk.jit(importlib.import_module("lazy_model").fn, backend="eager")
+    assert_close(fn(X), 3 * X)
+    sys.modules["lazy_settings"].count = 5
+    assert_close(fn(X), 6 * X)
+    with pytest.raises(ModuleNotFoundError, match="not_installed"):
+        fn(X[0])
+
+
 class Slotted:
     __slots__ = ("value",)
 
@@ -219,6 +284,7 @@ HOLDERS = {
     "property": Computed,
     "namespace": types.SimpleNamespace,
     "dict": AttributeDict,
+    "set": lambda: type("Tags", (set,), {})(),
     "class": lambda: type("Holder", (), {}),
     "module": lambda: types.ModuleType("settings"),
     "function": lambda: lambda: None,

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
 
-_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
-_NAMED_ACCESSES = (*_GLOBAL_LOADS, "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_CELL_LOADS = ("LOAD_DEREF", "LOAD_FROM_DICT_OR_DEREF")
+_NAMED_ACCESSES = (*_GLOBAL_LOADS, *_CELL_LOADS, "LOAD_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _STORES = ("STORE_GLOBAL", "STORE_ATTR")  # watched too, to catch a traced tensor that is left there
 # With any of these, code can reach an attribute that it never names.
 _REFLECTION = frozenset(
@@ -35,10 +37,10 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _items_read(following: list[dis.Instruction]) -> frozenset[Hashable] | None:
-    match [(x.opname, x.argval) for x in following]:
-        case [("LOAD_CONST", str() | int() as item), ("BINARY_SUBSCR", _)]:
-            return frozenset([item])
-        case [("LOAD_ATTR" | "LOAD_METHOD", "append"), *_]:
+    match [(x.opname, x.argval, x.argrepr) for x in following]:
+        case [(load, str() | int() as item, _), ("BINARY_SUBSCR", _, _) | ("BINARY_OP", _, "[]")]:
+            return frozenset([item]) if load in _CONSTANT_LOADS else None
+        case [("LOAD_ATTR", "append", _), *_]:
             return frozenset()
     return None
 
@@ -55,7 +57,7 @@ def code_uses(code: CodeType) -> CodeUses:
                 names.append(instruction.argval)
                 names_float |= instruction.argval == "float" and "NULL" not in instruction.argrepr
             if instruction.opname == "IS_OP":
-                compares_identity |= instructions[position - 1].opname != "LOAD_CONST"
+                compares_identity |= instructions[position - 1].opname not in _CONSTANT_LOADS
             if instruction.opname == "IMPORT_NAME":
                 imports.append(instruction.argval)
             if instruction.opname in _NAMED_ACCESSES:

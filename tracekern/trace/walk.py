@@ -40,6 +40,13 @@ MAX_VALUES = 100_000
 _MAX_RUN_TIME_ITEMS = 32  # a longer list of numbers is one static value
 _SCALARS = frozenset((bool, int, float, str, type(None)))
 _VALUES = (int, str, bytes, range, frozenset, torch.Size, torch.dtype, torch.device, type(None), enum.Enum)
+if sys.version_info >= (3, 15):
+    from builtins import frozendict
+    from types import LazyImportType
+
+    _READ_ONLY_MAPPINGS, _LAZY_IMPORTS = (MappingProxyType, frozendict), (LazyImportType,)
+else:
+    _READ_ONLY_MAPPINGS, _LAZY_IMPORTS = (MappingProxyType,), ()
 _LIBRARIES = tuple(f"{module.__path__[0]}/" for module in (np, sympy))
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", *MODULE_HOOKS}
 _NEVER_CALLED = ("__init__", "__repr__", "__post_init__", "__init_subclass__", "__setstate__", "__annotate_func__")
@@ -217,7 +224,7 @@ class Walk:
             self._fields(value, name, ("start", "stop", "step"), False)
         elif isinstance(value, set | deque | MappingView | bytearray | array):
             self._visit(list(value), f"list({name})", False)  # type: ignore[arg-type]
-        elif isinstance(value, MappingProxyType):
+        elif isinstance(value, _READ_ONLY_MAPPINGS):
             self._visit(dict(value), f"dict({name})", False)
         elif isinstance(value, weakref.ref):
             is_tensor = isinstance(target := value(), torch.Tensor)
@@ -231,7 +238,7 @@ class Walk:
             return self._container(value, name, copyable, items)
         else:
             return self._object(value, name, copyable)
-        return value
+        return self._object(value, name, False) if _is_users_class(type(value)) else value  # a subclass may add more
 
     def _fields(self, value: Any, name: str, fields: Iterable[str], copyable: bool) -> list[Any] | None:
         """The visited fields, or None if none has changed."""
@@ -245,6 +252,12 @@ class Walk:
         """The entries that have changed. `named` says that code reaches them only by these names."""
         changed = {}
         for key in keys:
+            if type(table[key]) in _LAZY_IMPORTS:
+                try:
+                    table[key] = table[key].resolve()
+                except Exception:  # the function raises it, if it gets that far
+                    self._require_same(type(table[key]), f"type({name}[{self._constant(key)}])")
+                    continue
             items = self.uses.items.get(key) if named else None
             new = self._visit(table[key], f"{name}[{self._constant(key)}]", copyable, items)
             if new is not table[key]:
