@@ -1,5 +1,5 @@
-# Each target sets up .venv first. PINS narrows what pip installs, as in: make test PINS=torch==2.13.0
-PYTHON ?= python3
+# Each target sets up .venv first. PINS narrows what pip installs, as in: make test PINS=torch==2.11.0
+PYTHON ?= python$(file < .python-version)
 PINS ?=
 BIN := .venv/bin
 READY := .venv/ready
@@ -20,7 +20,7 @@ lint: $(READY)
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks
 
-$(READY): pyproject.toml
-	$(PYTHON) -m venv .venv
+$(READY): pyproject.toml .python-version
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install --quiet --editable ".[cute,dev]" $(PINS)
 	touch $@

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -29,7 +29,7 @@ MAX_TRACES = 256  # of one signature
 MAX_TRACES_PER_LAYOUT = 64
 MAX_RUNNERS = 4096  # of one signature
 
-Run: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[float]], Any]
+type Run = Callable[[Sequence[torch.Tensor], Sequence[float]], Any]
 
 
 class Target:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from types import CodeType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import sympy
 import torch
@@ -17,8 +17,7 @@ from tracekern.errors import explained
 from tracekern.graph import Size
 from tracekern.torch_internals import PythonPrinter
 
-Values: TypeAlias = Mapping[str, int | float]  # by symbol name
-Answer = TypeVar("Answer")
+type Values = Mapping[str, int | float]  # by symbol name
 
 _GLOBALS = {"__builtins__": builtins, "math": math, "torch": torch}
 
@@ -65,7 +64,7 @@ class Facts:
         vague._knows_divisors = False
         return vague
 
-    def ask(self, question: Callable[[int], Answer], size: Size | int) -> Answer:
+    def ask[Answer](self, question: Callable[[int], Answer], size: Size | int) -> Answer:
         if isinstance(size, int | sympy.Integer):
             return question(int(size))
         if (question, size) not in self._answers:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -16,8 +16,8 @@ from tracekern.size_limits import check_leaf_count
 from tracekern.tensors import NUMBERS, as_tensor, fits, shown
 from tracekern.torch_internals import pytree
 
-Leaves: TypeAlias = Sequence[torch.Tensor]
-FlatCombine: TypeAlias = Callable[[Leaves, Leaves], list[torch.Tensor]]
+type Leaves = Sequence[torch.Tensor]
+type FlatCombine = Callable[[Leaves, Leaves], list[torch.Tensor]]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ from tracekern.torch_internals import (
 from tracekern.trace import Trace
 
 # Gives the compiled form of a function that is derived from the call's trace, on the call's backend.
-Compiler: TypeAlias = Callable[[type[Derived]], Callable[..., Any]]
+type Compiler = Callable[[type[Derived]], Callable[..., Any]]
 
 
 def bits(flags: Sequence[bool]) -> int:

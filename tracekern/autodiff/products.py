@@ -1,7 +1,7 @@
 """Products with a function's Jacobian, by torch's autograd. `None` stands for a zero, which is never computed with."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 from tracekern.tensors import is_continuous
 from tracekern.torch_internals import are_transforms_active
 
-Function: TypeAlias = Callable[..., Sequence[Any]]
-Sparse: TypeAlias = dict[int, Tensor]  # by position, without the zeros
+type Function = Callable[..., Sequence[Any]]
+type Sparse = dict[int, Tensor]  # by position, without the zeros
 
 
 def sparse(values: Sequence[Tensor | None]) -> Sparse:

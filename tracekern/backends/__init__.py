@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol
 
 import sympy
 import torch
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tracekern.trace import Trace
 
 # Takes the graph's inputs and its run-time floats, and returns its outputs.
-Runner: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[float]], Sequence[torch.Tensor]]
+type Runner = Callable[[Sequence[torch.Tensor], Sequence[float]], Sequence[torch.Tensor]]
 
 
 class Backend(Protocol):

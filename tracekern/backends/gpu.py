@@ -16,7 +16,7 @@ from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import sympy
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from tracekern.trace import Trace
 
 # Takes the count of blocks, the stream, the pointers' addresses and the scalars.
-Launcher: TypeAlias = Callable[..., None]
+type Launcher = Callable[..., None]
 
 _MOST_PROGRAMS = 64  # kept for one graph
 _MOST_THREADS = 8

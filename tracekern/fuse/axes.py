@@ -3,13 +3,12 @@
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
-from typing import TypeAlias
 
 from tracekern.facts import Facts, product
 from tracekern.fuse.index import Axis, Index, Point, reshape_groups
 from tracekern.graph import Atom, Eqn, Var
 
-Dim: TypeAlias = tuple[Var, int]
+type Dim = tuple[Var, int]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ The two know a scan by its origin, and agree on where a state lies by the scan's
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -20,7 +20,7 @@ from tracekern.fuse.windows import View
 from tracekern.graph import Shape, Size
 from tracekern.torch_internals import FloorDiv
 
-Leaf: TypeAlias = tuple[tuple[int, int] | None, torch.dtype]  # its origin, and its dtype in a kernel
+type Leaf = tuple[tuple[int, int] | None, torch.dtype]  # its origin, and its dtype in a kernel
 
 
 class Kept(NamedTuple):

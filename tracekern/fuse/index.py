@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import sympy
 
@@ -43,7 +43,7 @@ class Lookup:
     size: Size
 
 
-Term: TypeAlias = Axis | Quotient | Remainder | Lookup
+type Term = Axis | Quotient | Remainder | Lookup
 
 
 class Index:
@@ -113,7 +113,7 @@ class Index:
         return result
 
 
-Point: TypeAlias = tuple[Index, ...]  # one index for each dim of a tensor
+type Point = tuple[Index, ...]  # one index for each dim of a tensor
 
 
 def axes_of(point: Point) -> frozenset[Axis]:

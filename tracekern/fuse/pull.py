@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias, cast
+from typing import cast
 
 import torch
 
@@ -26,7 +26,7 @@ MOST_CARRIES = 256
 MOST_INDEX_PARTS = 64
 
 # A rule yields the operands that it wants and is sent their nodes, so a long chain needs no deep stack.
-Rule: TypeAlias = Generator[tuple[Atom, Point], Node, Node]
+type Rule = Generator[tuple[Atom, Point], Node, Node]
 
 
 class Cut(Exception):

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
 
 import sympy
 
@@ -21,7 +20,7 @@ from tracekern.graph.ops import OPS
 MOST_ANCHORS = 8
 MOST_UNROLLED = 128
 
-Path: TypeAlias = tuple[tuple[Var, Eqn], ...]  # each equation with the operand that the path enters it by
+type Path = tuple[tuple[Var, Eqn], ...]  # each equation with the operand that the path enters it by
 
 
 @dataclass(frozen=True)

@@ -32,14 +32,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 import torch
 
-Size: TypeAlias = sympy.Expr
-Shape: TypeAlias = tuple[Size, ...]
-Number: TypeAlias = bool | int | float
+type Size = sympy.Expr
+type Shape = tuple[Size, ...]
+type Number = bool | int | float
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class Literal:
     dtype: torch.dtype
 
 
-Atom: TypeAlias = Var | Literal
+type Atom = Var | Literal
 
 
 @dataclass(frozen=True, eq=False)

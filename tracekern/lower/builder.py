@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 import torch
@@ -20,7 +20,7 @@ from tracekern.graph.ops import OPS
 from tracekern.lower.program import Carry, Comment, Function, If, Let, Pointer, Scalar, Statement, Value, While, prune
 from tracekern.schedule.plan import Dim, Plan
 
-Operand: TypeAlias = Value | Number
+type Operand = Value | Number
 
 _FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _RIGHT_IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "quot": 1}

@@ -41,7 +41,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 import torch
@@ -99,7 +99,7 @@ class Comment:
     text: str
 
 
-Statement: TypeAlias = Let | While | If | Comment
+type Statement = Let | While | If | Comment
 
 
 @dataclass(eq=False)

@@ -1,11 +1,12 @@
 """What a user can pin of a plan."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 from tracekern.errors import ArgumentError
 
-Kind: TypeAlias = Literal["persistent", "looped", "split"]
+type Kind = Literal["persistent", "looped", "split"]
+KINDS = get_args(Kind.__value__)
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class Schedule:
         return f"Schedule({', '.join(f'{name}={value!r}' for name, value in vars(self).items() if value is not None)})"
 
     def __post_init__(self) -> None:
-        if self.kind not in (None, *get_args(Kind)):
-            raise ArgumentError(f"a schedule's kind is one of {get_args(Kind)}, not {self.kind!r}")
+        if self.kind not in (None, *KINDS):
+            raise ArgumentError(f"a schedule's kind is one of {KINDS}, not {self.kind!r}")
         ranges = {"tile": (1, 1 << 16), "width": (1, 1 << 16), "warps": (1, 32), "vector": (1, 16), "radix": (2, 256)}
         for name, (low, high) in ranges.items():
             value = getattr(self, name)

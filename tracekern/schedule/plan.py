@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import torch
 
@@ -16,7 +16,7 @@ WARP = 32
 VECTOR_BYTES, SECTOR_BYTES, LINE_BYTES = 16, 32, 128
 REGISTERS, MOST_REGISTERS = 1 << 16, 255  # of a multiprocessor, and for one thread
 
-Top: TypeAlias = Literal["butterfly", "prefixed", "scanned"]  # how a tree's steps between threads go
+type Top = Literal["butterfly", "prefixed", "scanned"]  # how a tree's steps between threads go
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from tracekern.errors import ArgumentError
 from tracekern.schedule.options import Schedule
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tracekern.fuse.checkpoints import Kept
 
 # For every kernel, or for some by name.
-Schedules: TypeAlias = Schedule | Mapping[str, Schedule]
+type Schedules = Schedule | Mapping[str, Schedule]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`tile_map` and `tile_loop`. Outside `jit`, each call is compiled on its own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ from tracekern.tiles.tracing import IN_BODY, UnevenError, Visit, on_host
 from tracekern.torch_internals import pytree
 
 _MOST_WIDENINGS = 8  # of a loop's carry, before it counts as growing without end
-_Result = TypeVar("_Result")
 
 
 def tile_map(body: Callable[..., Any], shape: Any, *, block: Any = None, out_shape: Any = None) -> Any:
@@ -96,7 +95,9 @@ def _check_body(body: Any, count: int, what: str) -> None:
         raise ArgumentError(f"the body comes first, and must be a function of {count} arguments: {what}")
 
 
-def _over_spans(shape: Sequence[Int], chosen: Sequence[int], run: Callable[[list[list[Span]]], _Result]) -> _Result:
+def _over_spans[Result](
+    shape: Sequence[Int], chosen: Sequence[int], run: Callable[[list[list[Span]]], Result]
+) -> Result:
     """Calls `run` with the spans of each dim."""
     wholes = [Span(0, size, block, size) for size, block in zip(shape, chosen)]
     if SCOPE.get().symbols is None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
-Int: TypeAlias = Any  # int or torch.SymInt
+type Int = Any  # int or torch.SymInt
 
 
 @dataclass(frozen=True, eq=False)

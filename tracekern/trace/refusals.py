@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -62,7 +62,7 @@ class Divisor:
             raise TraceError(f"{self.name} is a divisor, and cannot be 0", self.location)
 
 
-Requirement: TypeAlias = Bounds | Divisor
+type Requirement = Bounds | Divisor
 
 
 def checked_numbers(

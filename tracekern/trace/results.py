@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -12,7 +12,7 @@ from tracekern.torch_internals import SYMBOLIC, expression, python_type, pytree
 from tracekern.trace.symbols import Symbols
 
 _CONSTANTS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device, enum.Enum)
-_Build: TypeAlias = Callable[[Sequence[torch.Tensor], Sequence[Any]], Any]
+type _Build = Callable[[Sequence[torch.Tensor], Sequence[Any]], Any]
 
 
 class Results:

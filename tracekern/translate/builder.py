@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -18,8 +18,8 @@ from tracekern.translate.simplify import live_equations
 from tracekern.translate.sizes import Int, broadcast_shapes, is_empty, replaced
 from tracekern.translate.value import Value
 
-Operand: TypeAlias = Any  # a Value, or a number that may be symbolic
-CombineFunction: TypeAlias = Callable[[Sequence[Value], Sequence[Value]], Sequence[Operand]]
+type Operand = Any  # a Value, or a number that may be symbolic
+type CombineFunction = Callable[[Sequence[Value], Sequence[Value]], Sequence[Operand]]
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "ne": "xor"}
 

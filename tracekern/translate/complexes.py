@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -70,7 +70,7 @@ class Complex:
         return Complex(real / length, imag / length)
 
 
-Numeric: TypeAlias = Any  # a Value or a Complex
+type Numeric = Any  # a Value or a Complex
 
 
 def parts(x: Numeric) -> list[Value]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -14,7 +14,7 @@ from tracekern.translate.rules import Site, rule
 from tracekern.translate.sizes import Int, memory_order, replaced
 from tracekern.translate.value import Value
 
-Dims: TypeAlias = Sequence[int] | int | None
+type Dims = Sequence[int] | int | None
 
 
 class Rows:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import torch
 
@@ -41,11 +41,10 @@ class Site:
 
 # `rule(site, *args, **kwargs)` gets a Value for each tensor. It returns a Value for each result, which the caller
 # casts and broadcasts to what PyTorch gives, or NotImplemented to have PyTorch run the op.
-Rule: TypeAlias = Callable[..., Any]
+type Rule = Callable[..., Any]
 RULES: dict[Any, Rule] = {}
 COMPLEX_RULES: dict[Any, Rule] = {}  # for the uses of an op in which anything is complex
 EVEN_WHEN_EMPTY: set[Rule] = set()  # the rules that have indices to check, whatever the size of their result
-_R = TypeVar("_R", bound=Rule)
 
 
 def find_op(name: str) -> Any:
@@ -54,10 +53,10 @@ def find_op(name: str) -> Any:
     return reduce(getattr, name.split("."), getattr(torch.ops, namespace or "aten"))
 
 
-def rule(*ops: Any, table: dict[Any, Rule] = RULES) -> Callable[[_R], _R]:
+def rule[R: Rule](*ops: Any, table: dict[Any, Rule] = RULES) -> Callable[[R], R]:
     """Registers a rule for ops or their names. An op without an overload stands for all its overloads."""
 
-    def register(function: _R) -> _R:
+    def register(function: R) -> R:
         table.update({find_op(op) if isinstance(op, str) else op: function for op in ops})
         return function
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cmp_to_key
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 import torch
 
 from tracekern.torch_internals import expression
 
-Int: TypeAlias = Any  # int or torch.SymInt, which torch's own annotations do not let mix
+type Int = Any  # int or torch.SymInt, which torch's own annotations do not let mix
 
 
 def same(a: Int, b: Int) -> bool:

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from tracekern.translate.value import Value
 MOST_ENTRIES = 64  # of an element, or of a tensor that the combine captures
 MOST_INTERMEDIATE_ENTRIES = 4096
 
-Array: TypeAlias = Any  # a NumPy array of Values
+type Array = Any  # a NumPy array of Values
 
 
 class ElementCombine:

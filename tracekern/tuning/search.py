@@ -6,18 +6,18 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from math import prod
-from typing import Any, TypeAlias, get_args
+from typing import Any
 
 from tracekern.errors import ArgumentError
 from tracekern.lowered import Launch
-from tracekern.schedule.options import Kind, Schedule
+from tracekern.schedule.options import KINDS, Kind, Schedule
 
 MARGIN = 0.985  # a smaller gain may be noise
 _WORTH_REFINING = 1.25  # times the best, for a plan of another kind
 _SOME_LEAD = 256  # tiles: about as many as run at once
 _UNCAPPED = 255
 
-Change: TypeAlias = Callable[[Launch], dict[str, Any]]  # the fields to set, or none if it does not apply
+type Change = Callable[[Launch], dict[str, Any]]  # the fields to set, or none if it does not apply
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Search:
 
     def best(self) -> Trial:
         plan = self._default.launch.plan
-        kinds = [kind for kind in get_args(Kind) if plan.kind not in (kind, "pointwise")]
+        kinds = [kind for kind in KINDS if plan.kind not in (kind, "pointwise")]
         starts = [self._default, *filter(None, (self._try(self._default, kind=kind) for kind in kinds))]
         best = self._default
         for start in sorted(starts, key=lambda trial: trial.microseconds):

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from cutlass import cute
@@ -20,8 +20,8 @@ from tracekern.backends.cute.ops import select
 from tracekern.backends.cute.tile import Scalar, Tile, gathered, gathered_along, lane_of, thread_id, warp_of
 from tracekern.schedule.plan import Dim
 
-Element: TypeAlias = tuple[Scalar, ...]  # one scalar for each leaf
-Column: TypeAlias = list[Element]  # what a thread holds along the dim, in order
+type Element = tuple[Scalar, ...]  # one scalar for each leaf
+type Column = list[Element]  # what a thread holds along the dim, in order
 
 
 def _pick(condition: Scalar, chosen: Element, otherwise: Element) -> Element:

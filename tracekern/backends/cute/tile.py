@@ -5,14 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from cutlass import cute
 
 from tracekern.schedule.plan import Dim
 
-Scalar: TypeAlias = Any  # a DSL number
+type Scalar = Any  # a DSL number
 
 
 def thread_id() -> Scalar:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from types import ModuleType, SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -23,7 +23,7 @@ from tracekern.errors import BadIndexError, TracekernError
 from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
 from tracekern.lowered import Launch
 
-Arrays: TypeAlias = Sequence[np.ndarray]
+type Arrays = Sequence[np.ndarray]
 
 _OPTIONS = replace(interpreter_builder.options, sanitize_overflow=False)
 _RUNNING = threading.Lock()  # the interpreter patches `triton.language` while it runs

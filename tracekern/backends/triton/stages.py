@@ -22,7 +22,7 @@ from tracekern.lowered import MachineCode
 from tracekern.schedule.plan import MOST_REGISTERS, REGISTERS, WARP
 
 _FALLBACK_REGISTERS = 32
-_PARSING = threading.Lock()  # `ast.parse` now and then fails in Python 3.11 if two threads are in it
+_PARSING = threading.Lock()  # `ast.parse` can fail before Python 3.12.2 if two threads are in it
 
 
 def machine_code(name: str, module: ModuleType, capability: int, folder: Path) -> MachineCode:
