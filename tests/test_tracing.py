@@ -11,7 +11,7 @@ import math
 import sys
 import types
 import weakref
-from collections import namedtuple
+from collections import deque, namedtuple
 
 import numpy as np
 import pytest
@@ -199,6 +199,21 @@ def test_only_the_numbered_items_that_are_read_matter(traces):
     assert len(traces) == 1
     row[0] = 5
     agree(fn, X)
+
+
+@pytest.mark.parametrize("base", [set, deque, list])
+@pytest.mark.parametrize("members", [{}, {"__slots__": ("gain",)}], ids=["dict", "slots"])
+def test_a_subclass_of_a_container_is_known_by_what_it_holds(base, members, traces):
+    kind = type("Sizes", (base,), members)
+
+    def fn(x, sizes):
+        return x * sum(sizes) * sizes.gain
+
+    for gain in (2, 2, 3):
+        sizes = kind([1, 2])
+        sizes.gain = gain
+        agree(fn, X, sizes)
+    assert len(traces) == 2
 
 
 def test_a_class_body_reads_a_closure():

@@ -238,7 +238,9 @@ class Walk:
             return self._container(value, name, copyable, items)
         else:
             return self._object(value, name, copyable)
-        return self._object(value, name, False) if _is_users_class(type(value)) else value  # a subclass may add more
+        if _is_users_class(type(value)):
+            self._additions(value, name)
+        return value
 
     def _fields(self, value: Any, name: str, fields: Iterable[str], copyable: bool) -> list[Any] | None:
         """The visited fields, or None if none has changed."""
@@ -392,20 +394,16 @@ class Walk:
                 self._entries(vars(base), self._bind(f"{self._constant(base)}.__dict__"), keys, False)
 
     def _object(self, value: Any, name: str, copyable: bool) -> Any:
+        if isinstance(value, tuple | list | dict):
+            self._additions(value, name)
+            return self._container(value, name, copyable)
         kind = type(value)
         self._class(kind, constructed=False)
         self.memoized += [value] if kind is type(_is_users) else []
-        if isinstance(value, tuple | list | dict):
-            if getattr(value, "__dict__", value) is not value:
-                self._attributes(value, name, False)
-            return self._container(value, name, copyable)
         if kind.__eq__ is not object.__eq__ and kind.__hash__ is not None and not _is_users_class(kind):
             self.statics.append(name)  # such as a Fraction or a Path
             return value
-        for base in kind.__mro__:
-            for slot in vars(base).values() if "__slots__" in vars(base) else ():
-                if isinstance(slot, MemberDescriptorType) and hasattr(value, slot.__name__):
-                    self._visit(slot.__get__(value), f"{self._constant(slot)}.__get__({name})", False)
+        self._slots(value, name)
         # Only an instance of classes written in Python is no more than its attributes.
         transparent = kind is SimpleNamespace or all(map(_is_written_in_python, kind.__mro__[:-1] or [object]))
         transparent = transparent and not _is_operator(value)
@@ -421,6 +419,19 @@ class Walk:
         vars(duplicate).update(vars(value) | changed)
         self._watched(vars(duplicate))
         return duplicate
+
+    def _additions(self, value: Any, name: str) -> None:
+        """What a subclass adds to a built-in type."""
+        self._class(type(value), constructed=False)
+        self._slots(value, name)
+        if getattr(value, "__dict__", value) is not value:
+            self._attributes(value, name, False)
+
+    def _slots(self, value: Any, name: str) -> None:
+        for base in type(value).__mro__:
+            for slot in vars(base).values() if "__slots__" in vars(base) else ():
+                if isinstance(slot, MemberDescriptorType) and hasattr(value, slot.__name__):
+                    self._visit(slot.__get__(value), f"{self._constant(slot)}.__get__({name})", False)
 
     def _attributes(self, value: Any, name: str, copyable: bool) -> dict[str, Any]:
         attributes, table = vars(value), self._bind(f"{name}.__dict__")
