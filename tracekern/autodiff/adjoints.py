@@ -16,7 +16,7 @@ from tracekern.probes import OnStandIns
 from tracekern.tensors import is_continuous
 from tracekern.torch_internals import TorchDispatchMode, pytree
 
-Part = tuple[int, int]  # a leaf, and 0 for its real part (or all of it) or 1 for its imaginary part
+type Part = tuple[int, int]  # a leaf, and 0 for its real part (or all of it) or 1 for its imaginary part
 
 MOST_SMOOTH_ENTRIES, MOST_JACOBIAN_SIDE = 24, 64  # of an element
 

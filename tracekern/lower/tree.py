@@ -19,8 +19,8 @@ from tracekern.lower.builder import Builder, joined, named, without
 from tracekern.lower.program import Let, Value
 from tracekern.schedule.plan import Dim
 
-Element = Sequence[Value]  # one value for each leaf
-States = tuple[Element, Element, Element]  # after each position, before each, and after the whole tile
+type Element = Sequence[Value]  # one value for each leaf
+type States = tuple[Element, Element, Element]  # after each position, before each, and after the whole tile
 
 MOST_LOCATED_LEAVES = 4
 

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from tracekern.tiles.indexing import put_arguments
 from tracekern.tiles.primitives import TILINGS
 
-Program = Callable[..., Sequence[Tensor]]
+type Program = Callable[..., Sequence[Tensor]]
 
 
 def run_tiles(

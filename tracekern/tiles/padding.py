@@ -26,7 +26,7 @@ from tracekern.translate.simplify import live_equations
 from tracekern.translate.sizes import Int, replaced
 from tracekern.translate.value import Value
 
-Axes = tuple[int, ...]  # positions among a tiling's axes, in rising order
+type Axes = tuple[int, ...]  # positions among a tiling's axes, in rising order
 
 
 class Batch(NamedTuple):

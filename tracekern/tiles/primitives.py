@@ -20,7 +20,7 @@ from tracekern.torch_internals import expression, expression_as_made
 from tracekern.trace.primitives import LIBRARY
 from tracekern.trace.symbols import Symbols
 
-Targets = tuple[int | None, ...]  # a scatter's `dims`, as in the graph, but counted from the end
+type Targets = tuple[int | None, ...]  # a scatter's `dims`, as in the graph, but counted from the end
 
 
 @dataclass(frozen=True, eq=False)

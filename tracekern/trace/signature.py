@@ -107,7 +107,7 @@ _NAMESPACE = {
     "unusual_address": _unusual_address,
 }
 
-Reading = tuple[tuple[Hashable, ...], list[torch.Tensor], list[float]]
+type Reading = tuple[tuple[Hashable, ...], list[torch.Tensor], list[float]]
 
 
 @dataclass(frozen=True, eq=False)
