@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from inspect import isfunction
 from traceback import walk_tb
@@ -14,7 +14,7 @@ from torch import fx
 
 from tracekern.context import Scope, evaluating
 from tracekern.errors import TraceError, TracekernError, explained, raised_at, value_dependence
-from tracekern.size_limits import TooLargeError
+from tracekern.size_limits import LongTrace, TooLargeError, check_op_count
 from tracekern.tensors import resolved
 from tracekern.tiles.outline import outline_bodies
 from tracekern.torch_internals import (
@@ -67,12 +67,16 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 def make_trace(call: Call) -> Trace:
     """Every float and size stays symbolic, unless the function turns out to need its value."""
-    static_sizes = False
+    static_sizes = is_counted = False
     unusual = {position for position, x in enumerate(call.floats) if not is_ordinary(x)}
     pinned = set(unusual)
     while True:
         try:
-            trace = _Tracer(call, pinned, static_sizes).run()
+            trace = _Tracer(call, pinned, static_sizes, may_be_long=is_counted).run()
+        except LongTrace:
+            _count_ops(call)
+            is_counted = True
+            continue
         except TracekernError as error:
             if not static_sizes and any(text in error.message for text in _WANTS_PLAIN_SIZES):
                 static_sizes = True
@@ -88,9 +92,19 @@ def make_trace(call: Call) -> Trace:
         pinned |= guarded
 
 
+def _count_ops(call: Call) -> None:
+    """Refuses a function with too many. With no symbols and no graph, that takes a fraction of a trace's time."""
+    try:
+        _Tracer(call, set(range(len(call.floats))), static_sizes=True, may_be_long=True).rehearse()
+    except TooLargeError as error:
+        raise error from None
+    except TracekernError:
+        pass  # the trace will meet it too, and knows what to try next
+
+
 class _Tracer:
-    def __init__(self, call: Call, pinned: set[int], static_sizes: bool) -> None:
-        self.call, self.pinned, self.symbols = call, pinned, Symbols(static_sizes)
+    def __init__(self, call: Call, pinned: set[int], static_sizes: bool, may_be_long: bool) -> None:
+        self.call, self.pinned, self.symbols, self.may_be_long = call, pinned, Symbols(static_sizes), may_be_long
         self.grad_enabled = torch.is_grad_enabled()
         settings = ambient()
         self.transformed = settings.transformed or settings.forward_mode
@@ -99,16 +113,27 @@ class _Tracer:
         self.outputs: list[torch.Tensor] = []
 
     def run(self) -> Trace:
-        call, symbols = self.call, self.symbols
         with self._isolated():
-            tensors = symbols.new_tensors(self.layouts, self.ints)
-            floats = [symbols.new_float(i, x) for i, x in enumerate(call.floats) if i not in self.pinned]
-            is_derived = getattr(call.fn, "is_derived", False) is True  # so it grows with the user's function
-            self.recorder = Recorder(tensors, self.forward_mode, limited=not is_derived)
-            with symbols.mode:
-                module = passes.record(self._run_function, [*tensors, *floats])
+            inputs = self._start()
+            with self.symbols.mode:
+                module = passes.record(self._run_function, inputs)
             with disable_autocast():
                 return self._finish(module)
+
+    def rehearse(self) -> None:
+        """Runs the function under the same checks, and records nothing."""
+        with self._isolated():
+            inputs = self._start()
+            with self.symbols.mode:
+                self._run_function(inputs)
+
+    def _start(self) -> list[Any]:
+        """The stand-ins for the call's tensors and floats."""
+        call, symbols = self.call, self.symbols
+        tensors = symbols.new_tensors(self.layouts, self.ints)
+        is_derived = getattr(call.fn, "is_derived", False) is True  # so it grows with the user's function
+        self.recorder = Recorder(tensors, self.forward_mode, not is_derived, self.may_be_long)
+        return [*tensors, *(symbols.new_float(i, x) for i, x in enumerate(call.floats) if i not in self.pinned)]
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -151,8 +176,14 @@ class _Tracer:
         fakes = {id(x): fake for x, fake in zip(call.tensors[visible:], inputs[visible:])}
         calls, scope = Calls(fakes, self.recorder), Scope(lambda: inputs[:count], self.symbols)
         as_ints = _sizes_as_ints(walk.type_testers.values())
-        with calls, evaluating(EVALUATOR, scope), self.recorder, self.symbols.shown_by_value(), as_ints:
-            result = fn(*args, **kwargs)
+        try:
+            with calls, evaluating(EVALUATOR, scope), self.recorder, self.symbols.shown_by_value(), as_ints:
+                result = fn(*args, **kwargs)
+            check_op_count(self.recorder.ops, self.may_be_long)  # the function may have caught it
+        except BaseException:
+            with suppress(TraceError):  # it takes the stand-ins out of lists and caches
+                self._check_nothing_stored(walk)
+            raise
         self._check_nothing_stored(walk)
         self.results = Results(result, self.outputs, self.symbols)
         self.outputs = [calls.fake(x) for x in self.outputs]
