@@ -1,7 +1,9 @@
 """Combines derived from other combines."""
 
+import typing
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 
@@ -10,6 +12,9 @@ from tracekern.graph.ops import MATH_BINARY, MATH_UNARY
 
 BULKY_COST = 192
 _COSTLY_OPS = (*MATH_UNARY, *MATH_BINARY, "div", "quot", "rem")
+
+# A program defines one function for each combine, so a derived one has to be the same object each time.
+_once = lru_cache(maxsize=128)
 
 
 def cost_of(ops: Iterable[str]) -> int:
@@ -55,36 +60,29 @@ def widened(combine: Combine) -> Combine:
     return replace(combine, inputs=tuple(inputs), eqns=tuple(eqns), outputs=tuple(outputs))
 
 
+@_once
 def swapped(combine: Combine) -> Combine:
     """Reducing with this, forwards, is reducing with `combine` backwards."""
     left, right = sides(combine)
     return combine if combine.commutative else replace(combine, inputs=right + left, name=f"{combine.name}_swapped")
 
 
-def guarded(combine: Combine) -> Combine:
-    """Adds a last leaf that is 0 for an absent element, which then acts as an identity."""
-    left, right = sides(combine)
-    flags = Var(torch.int32), Var(torch.int32)
-    eqns = list(combine.eqns)
-    has_left, has_right = (_apply(eqns, "ne", torch.bool, flag, Literal(0, torch.int32)) for flag in flags)
-    outputs = [
-        _apply(eqns, "where", both.dtype, has_right, _apply(eqns, "where", both.dtype, has_left, both, second), first)
-        for first, second, both in zip(left, right, combine.outputs)
-    ]
-    outputs.append(_apply(eqns, "or", torch.int32, *flags))
-    inputs = (*left, flags[0], *right, flags[1])
-    return Combine(inputs, tuple(eqns), tuple(outputs), f"{combine.name}_present", combine.commutative)
+@_once
+def guarded(combine: Combine, absent: typing.Literal["anywhere", "in front", "behind"] = "anywhere") -> Combine:
+    """Adds a last leaf that is 0 for an absent element, which then acts as an identity.
 
-
-def padded(combine: Combine, is_in_front: bool) -> Combine:
-    """As `guarded`, where the absent elements are all at one end."""
+    Where those are all at one end, only that side needs a test.
+    """
     left, right = sides(combine)
-    flags, eqns = (Var(torch.int32), Var(torch.int32)), list(combine.eqns)
-    has_both = _apply(eqns, "ne", torch.bool, flags[not is_in_front], Literal(0, torch.int32))
-    alone = right if is_in_front else left
-    outputs = [_apply(eqns, "where", x.dtype, has_both, both, x) for both, x in zip(combine.outputs, alone)]
+    flags, eqns, outputs = (Var(torch.int32), Var(torch.int32)), list(combine.eqns), list(combine.outputs)
+    for flag, other, spared in zip(flags, (right, left), ("behind", "in front")):
+        if absent != spared:
+            is_present = _apply(eqns, "ne", torch.bool, flag, Literal(0, torch.int32))
+            outputs = [_apply(eqns, "where", x.dtype, is_present, both, x) for both, x in zip(outputs, other)]
+    is_symmetric = absent == "anywhere"
+    outputs.append(_apply(eqns, "or", torch.int32, *flags) if is_symmetric else flags[absent == "in front"])
     inputs = (*left, flags[0], *right, flags[1])
-    return Combine(inputs, tuple(eqns), (*outputs, flags[is_in_front]), f"{combine.name}_present")
+    return Combine(inputs, tuple(eqns), tuple(outputs), f"{combine.name}_present", combine.commutative and is_symmetric)
 
 
 def picking(dtype: torch.dtype) -> Combine:

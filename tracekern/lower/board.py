@@ -11,6 +11,7 @@ from math import prod
 import torch
 
 from tracekern.facts import next_power_of_two
+from tracekern.fuse.combines import swapped
 from tracekern.fuse.kernel import Node
 from tracekern.graph import Size
 from tracekern.lower import folds
@@ -33,7 +34,7 @@ class Board:
         # A scan against that order counts its tiles from the last. Such a reduction only swaps its operands.
         self.is_mirrored = fold.op == "scan" and fold.detail.reverse != descends
         is_swapped = fold.op == "reduce" and fold.detail.reverse != descends
-        self.combine = folds.swapped(fold.detail.combine) if is_swapped else fold.detail.combine
+        self.combine = swapped(fold.detail.combine) if is_swapped else fold.detail.combine
         self.width = prod(dim.extent for dim in columns)
         self.fields = sum(dtype.itemsize // 4 for dtype in self.dtypes)
         # Neighbouring entries keep each field side by side, so that a poll touches few lines.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import torch
 
@@ -15,10 +15,6 @@ from tracekern.lower.builder import Builder, joined, named, without
 from tracekern.lower.program import Let, Value
 from tracekern.lower.tree import Butterfly, Prefixed, Runs, Scanned, Steps, scan, top_of
 from tracekern.schedule.plan import Dim, Top
-
-# A program defines one function for each combine, so a derived one has to be the same object each time.
-_guarded = lru_cache(maxsize=64)(combines.guarded)
-swapped = lru_cache(maxsize=64)(combines.swapped)
 
 _TOPS: Mapping[Top, type[Butterfly | Prefixed | Scanned]] = {
     "butterfly": Butterfly,
@@ -42,7 +38,7 @@ def _without_padding(
         return combine, leaves
     if combine.identity is not None:
         return combine, [b.op("where", present, leaf, neutral) for leaf, neutral in zip(leaves, combine.identity)]
-    return _guarded(combine), [*leaves, b.cast(present, torch.int32)]
+    return combines.guarded(combine), [*leaves, b.cast(present, torch.int32)]
 
 
 def reduce(b: Builder, combine: Combine, leaves: Sequence[Value], dim: Dim, present: Value) -> list[Value]:
@@ -77,7 +73,8 @@ class Leaves:
         b, how = self.builder, self.fold.detail
         # Only the last tile has padding, and a forward scan never uses that tile's total.
         present = b.constant(True, torch.bool) if self.fold.op == "scan" else self.present
-        return reduce(b, swapped(how.combine) if how.reverse else how.combine, self.values, self.dim, present)
+        combine = combines.swapped(how.combine) if how.reverse else how.combine
+        return reduce(b, combine, self.values, self.dim, present)
 
     def by_runs(self) -> Leaves:
         """The totals of the threads' runs, for a combine with an identity."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -23,8 +22,6 @@ type Element = Sequence[Value]  # one value for each leaf
 type States = tuple[Element, Element, Element]  # after each position, before each, and after the whole tile
 
 MOST_LOCATED_LEAVES = 4
-
-_padded = lru_cache(maxsize=64)(combines.padded)
 
 
 def top_of(dim: Dim) -> Dim:
@@ -79,7 +76,8 @@ class Steps:
         if self.count is None:
             return self.combine, totals
         has_data = self.b.op("lt", self.b.op("mul", runs, self.extent // dim.extent), self.count)
-        return _padded(self.combine, self.reverse), [*totals, self.b.cast(has_data, torch.int32)]
+        combine = combines.guarded(self.combine, "in front" if self.reverse else "behind")
+        return combine, [*totals, self.b.cast(has_data, torch.int32)]
 
     def total(self, earlier: Element, later: Element, dim: Dim, span: int = 1) -> list[Value]:
         """Of each group of `span` positions, from its halves."""
