@@ -11,7 +11,10 @@ import math
 import sys
 import types
 import weakref
+from argparse import Namespace
 from collections import deque, namedtuple
+from operator import attrgetter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -618,3 +621,43 @@ def test_a_dataclass_keeps_attributes_that_are_not_fields():
             self.value, self.twice = value, 2 * value
 
     assert torch.equal(tk.jit(lambda x: Doubled(x))(X).twice, 2 * X)
+
+
+GAMMA, BASE = attrgetter("gamma"), SimpleNamespace(gamma=2)
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda n: np.polynomial.Polynomial([n]), lambda p: float(p(1.0))),
+        (lambda n: np.poly1d([n]), lambda p: float(p(1.0))),
+        (lambda n: SimpleNamespace(gamma=n), lambda config: GAMMA(config)),
+        (lambda n: SimpleNamespace(gamma=n), lambda config: int("{0.gamma}".format(config))),  # noqa: UP030, UP032
+        (lambda n: SimpleNamespace(gamma=n), lambda config: 2 if config == BASE else 3),
+        (lambda n: Namespace(gamma=n), lambda config: 2 if config in [Namespace(gamma=2)] else 3),
+    ],
+)
+def test_an_attribute_that_only_a_library_reads_is_watched(make, read):
+    fast = tk.jit(lambda x, value: x * read(value))
+    assert [fast(torch.ones(()), make(n)).item() for n in (2, 3)] == [2, 3]
+
+
+def test_a_lone_namespace_is_watched_only_where_it_is_read(traces):
+    config = SimpleNamespace(width=2, step=0)
+    fast = tk.jit(lambda x: x + (len(x) == config.width))
+    for config.step in range(3):
+        assert fast(torch.zeros(2)).tolist() == [1, 1]
+    assert len(traces) == 1
+
+
+def test_a_metaclass_is_watched():
+    class Settings(type):
+        gain = 2
+
+    class Layer(metaclass=Settings):
+        pass
+
+    fast = tk.jit(lambda x: x * Layer.gain)
+    assert fast(torch.ones(())) == 2
+    Settings.gain = 3
+    assert fast(torch.ones(())) == 3

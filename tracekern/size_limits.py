@@ -5,15 +5,10 @@ from tracekern.errors import UnsupportedError
 MAX_LEAVES = 256
 MAX_RANK = 32
 MAX_OPS = 10_000
-LONG_TRACE_OPS = 300  # past these, a function's ops are counted before it is traced
 
 
 class TooLargeError(UnsupportedError):
     """A call passes one of these limits."""
-
-
-class LongTrace(BaseException):
-    """Ends a trace that has passed `LONG_TRACE_OPS`. The function's own handlers are not meant to catch it."""
 
 
 def check_leaf_count(count: int) -> None:
@@ -28,9 +23,7 @@ def check_rank(rank: int) -> None:
         raise TooLargeError(f"a tensor has {rank} dims, and the limit is {MAX_RANK}: flatten some of them")
 
 
-def check_op_count(count: int, may_be_long: bool) -> None:
-    if count > LONG_TRACE_OPS and not may_be_long:
-        raise LongTrace
+def check_op_count(count: int) -> None:
     if count > MAX_OPS:
         raise TooLargeError(
             f"the function runs more than {MAX_OPS} ops, which is the limit. Tracing unrolls Python's loops: "

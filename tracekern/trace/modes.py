@@ -50,9 +50,9 @@ def _is_untracked(x: Any) -> bool:
 class Recorder(ReadOnlyInputs):
     """Notes, for each op, the user's line and whether gradients were off."""
 
-    def __init__(self, inputs: Sequence[Tensor], forward_mode: bool, limited: bool, may_be_long: bool) -> None:
+    def __init__(self, inputs: Sequence[Tensor], forward_mode: bool, limited: bool) -> None:
         super().__init__(inputs)
-        self.limited, self.may_be_long, self.ops = limited, may_be_long, 0
+        self.limited, self.ops = limited, 0
         self.forward_mode = forward_mode
         self.grad_enabled = torch.is_grad_enabled()
         self._hidden_gradient: str | None = None
@@ -108,7 +108,7 @@ class Recorder(ReadOnlyInputs):
         may_write_tracked = schema(op).is_mutable and not (passes.is_in_place(op) and _is_untracked(args[0]))
         if self.limited:
             self.ops += 1
-            check_op_count(self.ops, self.may_be_long)
+            check_op_count(self.ops)
             check_rank(getattr(result, "ndim", 0))
             check_dtypes(op, args, kwargs or {})
             check_domain(op, args)

@@ -24,9 +24,8 @@ def record(function: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) -> f
 
 
 def tag_new_nodes(**meta: Any) -> None:
-    """Gives `meta` to the nodes that the current trace, if one is recorded, has gained since the last call."""
-    mode = get_proxy_mode()
-    for node in reversed(mode.tracer.graph.nodes) if mode else ():
+    """Gives `meta` to the nodes that the current trace has gained since the last call."""
+    for node in reversed(get_proxy_mode().tracer.graph.nodes):  # type: ignore[union-attr]
         if "location" in node.meta or node.op == "placeholder":
             break
         node.meta.update(meta)

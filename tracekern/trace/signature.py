@@ -128,12 +128,13 @@ class Signature:
 def reached(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Walk:
     """A walk over all that the call can reach."""
     uses, known = Uses(), None
-    while known != (now := (len(uses.codes), uses.compares_identity)):  # what a walk finds gives the next more to do
-        known, walk = now, Walk(uses)
+    while known != uses.extent:
+        known, walk = uses.extent, Walk(uses)
         try:
             walk.call(fn, args, kwargs)
         except RecursionError:
             raise TraceError("the call reaches values that are nested too deeply: pass only what it needs") from None
+        uses.add_namespaces(walk.namespaces)
     return walk
 
 

@@ -1,12 +1,10 @@
 """Runs a function on fake tensors and symbolic floats, and records its ops."""
 
-import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from inspect import isfunction
 from traceback import walk_tb
-from types import CellType
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ from torch import fx
 
 from tracekern.context import Scope, evaluating
 from tracekern.errors import TraceError, TracekernError, explained, raised_at, value_dependence
-from tracekern.size_limits import LongTrace, TooLargeError, check_op_count
+from tracekern.size_limits import TooLargeError, check_op_count
 from tracekern.tensors import resolved
 from tracekern.tiles.outline import outline_bodies
 from tracekern.torch_internals import (
@@ -34,6 +32,7 @@ from tracekern.torch_internals import (
 from tracekern.trace import passes
 from tracekern.trace.floats import is_ordinary, python_floats
 from tracekern.trace.modes import Calls, Recorder
+from tracekern.trace.purity import Snapshot, stored
 from tracekern.trace.record import Trace
 from tracekern.trace.replay import functionalize
 from tracekern.trace.results import Results
@@ -44,6 +43,10 @@ from tracekern.trace.walk import Walk
 
 # How Python, an op or a rule for `vmap` fails if it cannot take a symbolic size.
 _WANTS_PLAIN_SIZES = ("Expected IntList", "with symbolic sizes", "only concrete integers", "SymInt")
+_CANNOT_RUN_AGAIN = (
+    "tracing has to run the function again, but it has changed a list, dict or attribute that it reads: "
+    "work on a copy, or undo the change in a `finally`"
+)
 _VALIDATOR = "torch.distributions.distribution"
 
 
@@ -67,16 +70,13 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 def make_trace(call: Call) -> Trace:
     """Every float and size stays symbolic, unless the function turns out to need its value."""
-    static_sizes = is_counted = False
+    static_sizes = False
     unusual = {position for position, x in enumerate(call.floats) if not is_ordinary(x)}
     pinned = set(unusual)
     while True:
+        tracer = _Tracer(call, pinned, static_sizes)
         try:
-            trace = _Tracer(call, pinned, static_sizes, may_be_long=is_counted).run()
-        except LongTrace:
-            _count_ops(call)
-            is_counted = True
-            continue
+            trace = tracer.run()
         except TracekernError as error:
             if not static_sizes and any(text in error.message for text in _WANTS_PLAIN_SIZES):
                 static_sizes = True
@@ -86,54 +86,38 @@ def make_trace(call: Call) -> Trace:
                 static_sizes, pinned = True, set(unusual)
             else:
                 raise
+            if tracer.is_spent:
+                raise TraceError(f"{error.message}\n{_CANNOT_RUN_AGAIN}", error.location) from error
             continue
         if not (guarded := trace.symbols.guarded_floats(passes.integers(trace.module))):
             return trace
+        if tracer.is_spent:
+            raise TraceError(_CANNOT_RUN_AGAIN)
         pinned |= guarded
 
 
-def _count_ops(call: Call) -> None:
-    """Refuses a function with too many. With no symbols and no graph, that takes a fraction of a trace's time."""
-    try:
-        _Tracer(call, set(range(len(call.floats))), static_sizes=True, may_be_long=True).rehearse()
-    except TooLargeError as error:
-        raise error from None
-    except TracekernError:
-        pass  # the trace will meet it too, and knows what to try next
-
-
 class _Tracer:
-    def __init__(self, call: Call, pinned: set[int], static_sizes: bool, may_be_long: bool) -> None:
-        self.call, self.pinned, self.symbols, self.may_be_long = call, pinned, Symbols(static_sizes), may_be_long
+    def __init__(self, call: Call, pinned: set[int], static_sizes: bool) -> None:
+        self.call, self.pinned, self.symbols = call, pinned, Symbols(static_sizes)
         self.grad_enabled = torch.is_grad_enabled()
         settings = ambient()
         self.transformed = settings.transformed or settings.forward_mode
         self.forward_mode = settings.forward_mode
         self.layouts, self.ints = describe([resolved(x) for x in call.tensors])
         self.outputs: list[torch.Tensor] = []
+        self.is_spent = False  # another run would not be of the same call
 
     def run(self) -> Trace:
+        call, symbols = self.call, self.symbols
         with self._isolated():
-            inputs = self._start()
-            with self.symbols.mode:
-                module = passes.record(self._run_function, inputs)
+            tensors = symbols.new_tensors(self.layouts, self.ints)
+            floats = [symbols.new_float(i, x) for i, x in enumerate(call.floats) if i not in self.pinned]
+            is_derived = getattr(call.fn, "is_derived", False) is True  # so it grows with the user's function
+            self.recorder = Recorder(tensors, self.forward_mode, limited=not is_derived)
+            with symbols.mode:
+                module = passes.record(self._run_function, [*tensors, *floats])
             with disable_autocast():
                 return self._finish(module)
-
-    def rehearse(self) -> None:
-        """Runs the function under the same checks, and records nothing."""
-        with self._isolated():
-            inputs = self._start()
-            with self.symbols.mode:
-                self._run_function(inputs)
-
-    def _start(self) -> list[Any]:
-        """The stand-ins for the call's tensors and floats."""
-        call, symbols = self.call, self.symbols
-        tensors = symbols.new_tensors(self.layouts, self.ints)
-        is_derived = getattr(call.fn, "is_derived", False) is True  # so it grows with the user's function
-        self.recorder = Recorder(tensors, self.forward_mode, not is_derived, self.may_be_long)
-        return [*tensors, *(symbols.new_float(i, x) for i, x in enumerate(call.floats) if i not in self.pinned)]
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -176,40 +160,21 @@ class _Tracer:
         fakes = {id(x): fake for x, fake in zip(call.tensors[visible:], inputs[visible:])}
         calls, scope = Calls(fakes, self.recorder), Scope(lambda: inputs[:count], self.symbols)
         as_ints = _sizes_as_ints(walk.type_testers.values())
+        snapshot = Snapshot(walk, self._has_stand_in)
         try:
             with calls, evaluating(EVALUATOR, scope), self.recorder, self.symbols.shown_by_value(), as_ints:
                 result = fn(*args, **kwargs)
-            check_op_count(self.recorder.ops, self.may_be_long)  # the function may have caught it
-        except BaseException:
-            with suppress(TraceError):  # it takes the stand-ins out of lists and caches
-                self._check_nothing_stored(walk)
-            raise
-        self._check_nothing_stored(walk)
+        finally:
+            store = snapshot.take_back_stand_ins()
+            self.is_spent = snapshot.would_run_differently()
+        check_op_count(self.recorder.ops)  # the function may have caught the refusal
+        again = Walk(call.signature.uses)
+        again.call(call.fn, call.args, call.kwargs)
+        if store or self._has_stand_in(again.leaves):
+            raise store or stored()
         self.results = Results(result, self.outputs, self.symbols)
         self.outputs = [calls.fake(x) for x in self.outputs]
         return self.outputs
-
-    def _check_nothing_stored(self, walk: Walk) -> None:
-        """A later call would not repeat the store, and the caller would be left with a fake tensor or nothing."""
-        again = Walk(self.call.signature.uses)
-        again.call(self.call.fn, self.call.args, self.call.kwargs)
-        leaked = self._has_stand_in(again.leaves)
-        for items, length in walk.lists:
-            if self._has_stand_in(items[length:]):
-                del items[length:]
-                leaked = True
-        for function in walk.memoized:
-            if self._has_stand_in(gc.get_referents(function)):  # its keys and results
-                function.cache_clear()
-                raise TraceError(
-                    f"`{name_of(function)}` keeps a tensor in its cache, which outlives the call: "
-                    "call it outside and pass the result, or call its `__wrapped__`"
-                )
-        if leaked or any(_contents(now) != _contents(before) for now, before in walk.copies):
-            raise TraceError(
-                "the function assigns to a variable, attribute or item that outlives the call: "
-                "return the new value, and store it outside"
-            )
 
     def _has_stand_in(self, tree: Any) -> bool:
         return any(isinstance(x, FakeTensor) and x.fake_mode is self.symbols.mode for x in pytree.tree_leaves(tree))
@@ -276,11 +241,3 @@ def _sizes_as_ints(scopes: Collection[dict[str, Any]]) -> Iterator[None]:
     finally:
         for scope in scopes:
             scope.pop("isinstance", None)
-
-
-def _contents(holder: Any) -> list[Any]:
-    if isinstance(holder, CellType):
-        return [id(holder.cell_contents)]
-    if isinstance(holder, dict):  # a warning notes in the globals that it has been shown
-        return [(key, id(value)) for key, value in holder.items() if key != "__warningregistry__"]
-    return list(map(id, holder))

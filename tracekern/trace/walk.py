@@ -11,11 +11,13 @@ import copy
 import enum
 import sys
 import weakref
+from argparse import Namespace
 from array import array
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, MappingView, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, MappingView, Sequence
 from contextvars import ContextVar, copy_context
-from functools import cache, partial
+from functools import partial
+from operator import attrgetter, methodcaller
 from types import (
     BuiltinMethodType,
     CellType,
@@ -26,14 +28,22 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, Generic
+from typing import Any
 
 import numpy as np
-import sympy
 import torch
 
-from tracekern.errors import TraceError, is_user_file
-from tracekern.torch_internals import MODULE_HOOKS, MODULE_MEMBERS, OPERATOR_MODULES, pytree
+from tracekern.errors import TraceError
+from tracekern.torch_internals import MODULE_HOOKS, MODULE_MEMBERS
+from tracekern.trace.origins import (
+    is_opaque_iterator,
+    is_operator,
+    is_read_by_libraries,
+    is_users_class,
+    is_users_code,
+    is_users_module,
+    is_written_in_python,
+)
 from tracekern.trace.uses import Uses, code_uses
 
 MAX_VALUES = 100_000
@@ -47,27 +57,8 @@ if sys.version_info >= (3, 15):
     _READ_ONLY_MAPPINGS, _LAZY_IMPORTS = (MappingProxyType, frozendict), (LazyImportType,)
 else:
     _READ_ONLY_MAPPINGS, _LAZY_IMPORTS = (MappingProxyType,), ()
-_LIBRARIES = tuple(f"{module.__path__[0]}/" for module in (np, sympy))
 _MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training", *MODULE_HOOKS}
 _NEVER_CALLED = ("__init__", "__repr__", "__post_init__", "__init_subclass__", "__setstate__", "__annotate_func__")
-
-
-@cache
-def _is_users(filename: str | None) -> bool:
-    return filename is not None and is_user_file(filename) and not filename.startswith(_LIBRARIES)
-
-
-def _is_users_module(name: str) -> bool:
-    module = sys.modules.get(name)
-    package = name.partition(".")[0]
-    if package == "torch" or (package in sys.stdlib_module_names and not hasattr(module, "__file__")):
-        return False
-    return _is_users(getattr(module, "__file__", None) or "<prompt>")
-
-
-def _is_users_class(kind: type) -> bool:
-    made_by_exec = kind.__module__ == "builtins" and _is_written_in_python(kind)
-    return made_by_exec or _is_users_module(kind.__module__)
 
 
 def _plain_numbers(values: Sequence[Any]) -> Hashable:
@@ -80,6 +71,16 @@ def _plain_numbers(values: Sequence[Any]) -> Hashable:
 def _aliases(*values: Any) -> tuple[int, ...]:
     first: dict[int, int] = {}
     return tuple(first.setdefault(id(x), position) for position, x in enumerate(values))
+
+
+class _Unread(Iterator[Any]):
+    """Stands in for an iterator. No key can say what it holds, and a second run would find it empty."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    def __next__(self) -> Any:
+        raise TraceError(f"the function reads from a `{self.kind}` iterator that was made outside it: pass a list")
 
 
 class Walk:
@@ -97,13 +98,15 @@ class Walk:
         self.arguments = 0  # how many of `tensors` are arguments
         self.leaves: list[torch.Tensor] = []
         self.copies: list[tuple[Any, Any]] = []  # each mutable copy, and a snapshot of it
-        self.lists: list[tuple[list[Any], int]] = []  # those whose ends are not walked, with their lengths
+        self.holders: list[tuple[Any, list[Any] | None]] = []  # each original, and the keys read of it (None: all)
+        self.namespaces = 0  # objects that `==` compares by all their attributes
         self.memoized: list[Any] = []  # functions under `functools.lru_cache`
         self.type_testers: dict[int, dict[str, Any]] = {}  # the globals of each function that calls `isinstance`
         self._replaced: list[str] = []
         self._replacements: dict[Hashable, tuple[Any, Any]] = {}
         self._seen: dict[Hashable, tuple[str, Any]] = {}
         self._open: set[int] = set()
+        self._iterators = 0
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
         self._require(f"len(args) == {len(args)}")
@@ -144,19 +147,23 @@ class Walk:
             if type(value) not in _SCALARS and not isinstance(value, torch.Tensor):
                 self._class(type(value), constructed=False)  # such as an Enum with methods
             return self._leaf(value, name, copyable)
+        if copyable and is_opaque_iterator(value):
+            self._require_same(type(value), f"type({name})")
+            self._iterators += 1
+            return _Unread(type(value).__name__)
         copyable = copyable and id(value) not in self._open  # a copy cannot hold itself
         key = (id(value), copyable, items)
         if key in self._seen:
             self._require(f"{name} is {self._seen[key][0]}")
             return value
         self._seen[key] = name, value
-        count = len(self.tensors) + len(self.floats)
+        count = len(self.tensors) + len(self.floats) + self._iterators
         if copyable:
             self._open.add(id(value))
         result = self._node(value, name, copyable, items)
         if copyable:
             self._open.remove(id(value))
-        if len(self.tensors) + len(self.floats) > count:
+        if len(self.tensors) + len(self.floats) + self._iterators > count:
             del self._seen[key]  # the order of the stand-ins must not depend on what is shared
             return self._shared(value, name, result, items)
         return result
@@ -223,6 +230,7 @@ class Walk:
         elif isinstance(value, slice):
             self._fields(value, name, ("start", "stop", "step"), False)
         elif isinstance(value, set | deque | MappingView | bytearray | array):
+            self.holders += [(value, None)] if isinstance(value, set | deque) else []
             self._visit(list(value), f"list({name})", False)  # type: ignore[arg-type]
         elif isinstance(value, _READ_ONLY_MAPPINGS):
             self._visit(dict(value), f"dict({name})", False)
@@ -238,7 +246,7 @@ class Walk:
             return self._container(value, name, copyable, items)
         else:
             return self._object(value, name, copyable)
-        if _is_users_class(type(value)):
+        if is_users_class(type(value)):
             self._additions(value, name)
         return value
 
@@ -274,9 +282,9 @@ class Walk:
         present: Any = value if isinstance(value, dict) else range(-len(value), len(value))
         keys: Iterable[Any]
         new_keys = {}
+        self.holders.append((value, list(items) if items and isinstance(value, dict) and items <= set(value) else None))
         if items is not None and all(item in present for item in items):
             keys = sorted(items, key=repr)
-            self.lists += [(value, len(value))] if isinstance(value, list) else []
         elif isinstance(value, dict):
             keys = list(value)
             self._require(f"list({name}) == {self._constant(keys)}" if value else f"not {name}")
@@ -308,7 +316,7 @@ class Walk:
     def _function(self, function: FunctionType, name: str, copyable: bool) -> FunctionType:
         code, scope = function.__code__, function.__globals__
         self._require_same(code, f"{name}.__code__")
-        users = _is_users(code.co_filename)  # of a library's function, only the closure can hold what is the user's
+        users = is_users_code(code.co_filename)  # of a library's function, only the closure can hold what is the user's
         cells = list(function.__closure__ or ())
         for position, (variable, cell) in enumerate(zip(code.co_freevars, cells)):
             if variable != "__class__" and _is_filled(cell):
@@ -350,6 +358,7 @@ class Walk:
         keys = [key for key in uses.globals if key in scope]
         if computed := "globals" in uses.globals or "eval" in uses.globals:
             keys += [key for key in self._members(scope, everything=True) if key not in keys]
+        self.holders.append((scope, keys))
         return self._entries(scope, table, keys, copyable, named=not computed)
 
     def _members(self, scope: dict[str, Any], everything: bool) -> list[str]:
@@ -364,7 +373,7 @@ class Walk:
     def _namespace(self, value: ModuleType | type, name: str, copyable: bool) -> Any:
         if isinstance(value, type):
             self._class(value, constructed=True)
-        elif _is_users_module(value.__name__):
+        elif is_users_module(value.__name__):
             self._require_no_new_names(value, name)
             keys = self._members(vars(value), everything=self.uses.reflects)
             if changed := self._entries(vars(value), f"{name}.__dict__", keys, copyable, not self.uses.reflects):
@@ -375,8 +384,10 @@ class Walk:
         return value
 
     def _class(self, kind: type, constructed: bool) -> None:
+        if type(kind) is not type:
+            self._class(type(kind), constructed=False)
         for base in kind.__mro__:
-            if (base, constructed) in self._seen or not _is_users_class(base):
+            if (base, constructed) in self._seen or not is_users_class(base):
                 continue
             self._seen[base, constructed] = "", base
             keys = []
@@ -399,17 +410,19 @@ class Walk:
             return self._container(value, name, copyable)
         kind = type(value)
         self._class(kind, constructed=False)
-        self.memoized += [value] if kind is type(_is_users) else []
-        if kind.__eq__ is not object.__eq__ and kind.__hash__ is not None and not _is_users_class(kind):
+        if isinstance(value, attrgetter | methodcaller):
+            self.uses.items[kind.__name__] = None  # as if the code had made it
+        self.memoized += [value] if kind is type(is_users_code) else []
+        if kind.__eq__ is not object.__eq__ and kind.__hash__ is not None and not is_users_class(kind):
             self.statics.append(name)  # such as a Fraction or a Path
             return value
         self._slots(value, name)
         # Only an instance of classes written in Python is no more than its attributes.
-        transparent = kind is SimpleNamespace or all(map(_is_written_in_python, kind.__mro__[:-1] or [object]))
-        transparent = transparent and not _is_operator(value)
+        transparent = kind is SimpleNamespace or all(map(is_written_in_python, kind.__mro__[:-1] or [object]))
+        transparent = transparent and not is_operator(value)
         if not transparent:
             self._require_same(value, name, weakly=True)
-        if not hasattr(value, "__dict__") or _is_operator(value):
+        if not hasattr(value, "__dict__") or is_operator(value):
             return value
         has_more = any(vars(base).get("__slots__") or "__del__" in vars(base) for base in kind.__mro__)
         copyable = copyable and transparent and not has_more
@@ -436,7 +449,10 @@ class Walk:
     def _attributes(self, value: Any, name: str, copyable: bool) -> dict[str, Any]:
         attributes, table = vars(value), self._bind(f"{name}.__dict__")
         self._require(f"len({table}) == {len(attributes)}")  # a new one may hide the class's
-        whole = self.uses.reflects or _is_read_by_libraries(type(value))
+        whole = self.uses.reflects or is_read_by_libraries(type(value))
+        if isinstance(value, SimpleNamespace | Namespace):
+            self.namespaces += 1
+            whole |= self.uses.compares_namespaces
         is_module = isinstance(value, torch.nn.Module)
         implicit = ("__wrapped__", "forward", *MODULE_HOOKS)
         keys = [
@@ -447,6 +463,7 @@ class Walk:
         ]
         if type(value).__module__.startswith("tracekern."):
             keys = [key for key in keys if key == "__wrapped__"]
+        self.holders.append((attributes, keys))
         changed = self._entries(attributes, table, keys, copyable, named=not whole)
         for key in MODULE_MEMBERS if is_module else ():
             members, inner = attributes[key], self._bind(f"{table}[{self._constant(key)}]")
@@ -457,24 +474,5 @@ class Walk:
         return changed
 
 
-def _is_written_in_python(kind: type) -> bool:
-    """A class written in C has a constructor of its own, or cannot be changed."""
-    immutable = kind.__flags__ & (1 << 8)
-    return kind is Generic or not (immutable or isinstance(vars(kind).get("__new__"), BuiltinMethodType))
-
-
 def _is_filled(cell: CellType) -> bool:
     return cell > CellType()  # type: ignore[operator]  # an empty cell sorts first
-
-
-def _is_operator(value: Any) -> bool:
-    """torch's ops cache what they look up in their attributes."""
-    return type(value).__module__.startswith(OPERATOR_MODULES)
-
-
-def _is_read_by_libraries(kind: type) -> bool:
-    """Whether code that is not walked may read any attribute, as `nn.Linear.forward` and `tree_map` do."""
-    bases = [base for base in kind.__mro__ if base is not torch.nn.Module]
-    return kind in pytree.SUPPORTED_NODES or any(
-        base.__module__.startswith(("torch", "collections", "functools")) for base in bases
-    )
