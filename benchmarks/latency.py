@@ -1,7 +1,6 @@
 """Measures what a call costs besides its kernels: warm, the first time, in a second process, and at new lengths."""
 
 import argparse
-import itertools
 import json
 import multiprocessing
 import os
@@ -50,15 +49,15 @@ def first_calls(backend: str, folder: str, title: str) -> Figures:
 
 def count_for_lengths(fn: Callable[..., Any], leaves: int, backend: str, lengths: Sequence[int]) -> tuple[int, int]:
     """Traces, and distinct kernels. Lowering tells both without a GPU."""
-    traces = itertools.count()
+    traces = []
 
     def counted(*xs: torch.Tensor) -> Any:
-        next(traces)
+        traces.append(None)
         return fn(*xs)
 
     fast = tk.jit(counted, backend=backend)
     lowered = [fast.lower(*(torch.empty(length, device="meta") for _ in range(leaves))) for length in lengths]
-    return next(traces), len({kernel.source for each in lowered for kernel in each.kernels})
+    return len(traces), len({kernel.source for each in lowered for kernel in each.kernels})
 
 
 def spread_lengths(count: int = 1000, longest: int = 10**6) -> list[int]:
