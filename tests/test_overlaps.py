@@ -9,7 +9,7 @@ from conftest import DEVICE, GPU_BACKENDS, require
 from torch.testing import assert_close
 
 import tracekern as tk
-from tracekern.trace.overlaps import Window, _overlap, _overlaps_itself
+from tracekern.trace.overlaps import Window, _overlap, overlaps_itself
 
 INDEX = torch.tensor([1, 2, 3, 0], device=DEVICE)
 REFUSED = [
@@ -28,6 +28,10 @@ REFUSED = [
     lambda y: y[0].expand(2, 4).add_(1),
     lambda y: y[0].expand(2, 4).fill_(1),
     lambda y: y.as_strided((2, 2), (1, 1)).mul_(2),
+    lambda y: y.as_strided((3, 4), (3, 1))[1].add_(5),
+    lambda y: y[0].expand(3, 4)[1].fill_(2),
+    lambda y: y.unfold(1, 2, 1)[:, 1].zero_(),
+    lambda y: y.unfold(1, 1, 2).split(2)[1].mul_(2),
 ]
 ALLOWED = [
     lambda y: y.mul_(y),
@@ -103,9 +107,54 @@ def test_overlap_is_exact():
     for _ in range(2000):
         a, b = (Window(draw.randrange(20), draw.choices(range(1, 4), k=3), draw.choices(range(13), k=3)) for _ in "ab")
         assert _overlap(a, b) == bool({*places(a)} & {*places(b)})
-        assert _overlaps_itself(a) == (len({*places(a)}) < len(places(a)))
+        assert overlaps_itself(a) == (len({*places(a)}) < len(places(a)))
 
 
 def test_long_interleaved_views_are_told_apart_without_visiting_them():
     every_fourth, odd = Window(0, (2**40, 4), (16, 1)), Window(4, (2**40, 4), (8, 1))
     assert not _overlap(every_fourth, odd)
+
+
+@pytest.mark.parametrize(
+    "scatter",
+    [
+        lambda y: y.slice_scatter(-y[:1], 0, 1, 2),
+        lambda y: y.select_scatter(-y[0], 0, 1),
+        lambda y: y.diagonal_scatter(-y[:, 0], 1),
+    ],
+)
+def test_a_scatter_into_a_copy_of_overlapping_windows_is_refused(scatter, kernel_backend):
+    """PyTorch's copy overlaps too, so the neighbouring windows would change."""
+    x, fast = torch.arange(1.0, 21.0, device=DEVICE), tk.jit(scatter, backend=kernel_backend)
+    for apart in (x.unfold(0, 4, 5)[:3], x[:4].expand(3, 4), x.unfold(0, 4, 3)[:3].clone()):
+        assert_close(fast(apart), scatter(apart))
+    with pytest.raises(tk.TraceError, match="share memory"):
+        fast(x.unfold(0, 4, 3)[:3])
+    with pytest.raises(tk.TraceError, match="share memory"):
+        tk.jit(lambda x: scatter(x.unfold(0, 4, 3)), backend=kernel_backend)(x[:10])
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: y.expand_as(y),
+        lambda y: y.expand(1, 1, -1)[0, 0, :5],
+        lambda y: y[None].expand(0, -1),
+        lambda y: y.unfold(0, 2, 2),
+        lambda y: y.unfold(-1, 3, 3).t_().unbind()[1].neg_(),
+        lambda y: y.as_strided((2, 2), (4, 1), 1),
+    ],
+)
+def test_a_write_through_a_view_changes_just_its_elements(view, backend):
+    fn = on_a_copy(lambda y: view(y).fill_(1.5))
+    fast = tk.jit(fn, backend=backend)
+    for length in (7, 8, 12):
+        x = torch.tensor([1e10, torch.inf, *range(2, length)], device=DEVICE)
+        assert_close(fast(x), fn(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("view", [lambda y: y.expand(1, -1), lambda y: y.unfold(0, 2, 2)])
+def test_a_write_through_a_view_has_its_gradient(view, backend):
+    fn, x = on_a_copy(lambda y: view(y)[:, 1].mul_(3)), torch.arange(7.0, device=DEVICE, requires_grad=True)
+    ours, theirs = (torch.autograd.grad(each(x).square().sum(), x) for each in (tk.jit(fn, backend=backend), fn))
+    assert_close(ours, theirs)

@@ -1,6 +1,6 @@
 """Keeps a function from writing to its inputs, whether it is being traced or run by the reference."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,14 @@ import torch
 from tracekern.errors import TraceError
 from tracekern.tensors import storage_id, tensors_in
 from tracekern.torch_internals import TorchDispatchMode, schema
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(schema(op).arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
 
 
 class ReadOnlyInputs(TorchDispatchMode):
@@ -20,11 +28,8 @@ class ReadOnlyInputs(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if schema(op).is_mutable:
-            for position, argument in enumerate(schema(op).arguments):
-                if argument.alias_info is not None and argument.alias_info.is_write:
-                    written = args[position] if position < len(args) else kwargs.get(argument.name)
-                    for x in tensors_in(written):
-                        self.on_write(op, x)
+            for x in tensors_in(written_arguments(op, args, kwargs)):
+                self.on_write(op, x)
         return op(*args, **kwargs)
 
     def on_write(self, op: Any, x: torch.Tensor) -> None:

@@ -163,7 +163,7 @@ def joined(draft, x):
         f"torch.cat([{x}, {y}], {dim})",
         f"torch.cat([{y}{_at(dim, ':3')}, {x}], {dim})",
         f"torch.stack([{x}, {y}], {draft.choose(0, -1)})",
-        f"{x}.slice_scatter({y}{_at(dim, '1::2')}, {dim}, 1, None, 2)" if y.dtype == x.dtype else x.text,
+        f"{x}.clone().slice_scatter({y}{_at(dim, '1::2')}, {dim}, 1, None, 2)" if y.dtype == x.dtype else x.text,
     )
     return draft.expression(text, max(x.bound, y.bound), x.is_exact)
 

@@ -26,7 +26,7 @@ from tracekern.torch_internals import (
     view_base,
 )
 from tracekern.trace import passes
-from tracekern.trace.overlaps import Write, risky_write
+from tracekern.trace.overlaps import Write, risky_write, write_to_copy
 from tracekern.trace.refusals import Requirement, check_domain, check_dtypes, checked_numbers
 from tracekern.trace.stand_ins import cosine_similarity, gradient_of_nothing, one_hot
 
@@ -112,6 +112,8 @@ class Recorder(ReadOnlyInputs):
             check_rank(getattr(result, "ndim", 0))
             check_dtypes(op, args, kwargs or {})
             check_domain(op, args)
+            if write := write_to_copy(op, args):
+                self.writes.append(write)
             for number, requirement in checked_numbers(op, args, kwargs or {}, result, location):
                 if isinstance(number, torch.SymFloat):
                     self.bounded[expression(number), requirement] = None

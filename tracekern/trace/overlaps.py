@@ -14,6 +14,8 @@ from tracekern.tensors import storage_id, tensors_in
 from tracekern.torch_internals import view_base
 
 _FILLS = ("fill_", "masked_fill_", "index_fill_")  # they read their value before they write
+# These write to a copy that has its original's strides, even where those overlap, unless one of them is 0.
+_WRITES_TO_COPY = ("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter")
 # Any other op may write over the very tensor that it reads.
 _MIXES_ELEMENTS = re.compile("index|scatter|gather|put|take|mm_?$|mv_?$|addr|conv|cross|foreach")
 
@@ -39,9 +41,10 @@ class Write:
 
     def check(self, written: Window, *read: Window) -> None:
         """Takes `windows` at one call's sizes."""
-        if 0 in written.shape:
+        is_expanded = any(size > 1 and stride == 0 for size, stride in zip(written.shape, written.strides))
+        if 0 in written.shape or (is_expanded and self.name in _WRITES_TO_COPY):
             return
-        if _overlaps_itself(written):
+        if overlaps_itself(written):
             raise TraceError(
                 f"`{self.name}` writes to a tensor whose elements share memory, as after `expand` or `unfold`: "
                 "`.clone()` it first",
@@ -83,13 +86,18 @@ def risky_write(op: Any, written: torch.Tensor, args: Sequence[Any], kwargs: Any
     return Write(name, [Window.of(x) for x in (written, *read)], user_location())
 
 
+def write_to_copy(op: Any, args: Sequence[Any]) -> Write | None:
+    name = op.overloadpacket.__name__
+    return Write(name, [Window.of(args[0])], user_location()) if name in _WRITES_TO_COPY else None
+
+
 def _overlap(a: Window, b: Window) -> bool:
     terms = [(stride, 0, size - 1) for size, stride in zip(a.shape, a.strides)]
     terms += [(stride, 1 - size, 0) for size, stride in zip(b.shape, b.strides)]
     return 0 not in b.shape and _is_sum(b.offset - a.offset, terms)
 
 
-def _overlaps_itself(x: Window) -> bool:
+def overlaps_itself(x: Window) -> bool:
     terms = [(stride, 1 - size, size - 1) for size, stride in zip(x.shape, x.strides) if size > 1]
     return any(_is_sum(0, [(stride, 1, high), *terms[dim + 1 :]]) for dim, (stride, _, high) in enumerate(terms))
 

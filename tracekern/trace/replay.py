@@ -9,6 +9,7 @@ from torch import fx
 from tracekern.graph.ops import HALVES
 from tracekern.torch_internals import FakeTensorMode
 from tracekern.trace.passes import placeholders, record, tag_new_nodes
+from tracekern.trace.written_views import fragile_views, writable_view
 
 _aten: Any = torch.ops.aten
 _ARITHMETIC = {_aten.add, _aten.sub, _aten.rsub, _aten.mul, _aten.div}
@@ -27,13 +28,16 @@ def _takes_cpu_scalar_unrounded(node: fx.Node) -> bool:
 class _Replay(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, device: torch.device) -> None:
         super().__init__(module)
-        self.device = device
+        self.device, self.fragile = device, fragile_views(module)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         return target(*args, **({**kwargs, "device": self.device} if "device" in kwargs else kwargs))
 
     def run_node(self, node: fx.Node) -> Any:
-        result = self._in_float32(node) if _takes_cpu_scalar_unrounded(node) else super().run_node(node)
+        if node in self.fragile:
+            result = writable_view(node, self.fetch_args_kwargs_from_env(node)[0], self.fragile[node])
+        else:
+            result = self._in_float32(node) if _takes_cpu_scalar_unrounded(node) else super().run_node(node)
         tag_new_nodes(location=node.meta.get("location"))
         return result
 
