@@ -73,6 +73,7 @@ EXPLICIT = {
     "segments": lambda x: tk.segment_reduce("max", x, torch.arange(3, device=x.device) // 2, 2),
     "constant": lambda x: x + torch.tensor([1, 0, 2, 3], device=x.device),
     "windows": lambda x: (x.t().as_strided([2, 3], [1, 4]), aten.as_strided_copy((x + 1)[1:], [2, 2], [3, 1], 5)),
+    "fill_diagonal": written(lambda x: x.fill_diagonal_(7)),
     "aliases": lambda x: (aten.alias(x), x.detach(), torch.ops.prims.convert_element_type(x, torch.float64)),
     "edge_pads": lambda x: [
         torch.nn.functional.pad(x.float().view(1, 3, 2, 2), [1, 0] * rank, mode)

@@ -158,3 +158,62 @@ def test_a_write_through_a_view_has_its_gradient(view, backend):
     fn, x = on_a_copy(lambda y: view(y)[:, 1].mul_(3)), torch.arange(7.0, device=DEVICE, requires_grad=True)
     ours, theirs = (torch.autograd.grad(each(x).square().sum(), x) for each in (tk.jit(fn, backend=backend), fn))
     assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y: y.fill_diagonal_(0),
+        lambda y: y.tril_().fill_diagonal_(0),
+        lambda y: y.masked_fill_(y.real > 20, -1).as_strided((2, 2), (1, 3)).mul_(2),
+        lambda y: y.index_add_(0, INDEX, y.flip(0)).fill_diagonal_(0),
+        lambda y: y[2, 1:3].resize_(2).zero_(),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_write_by_address_ignores_where_the_input_lies(write, dtype, backend):
+    fn, x = on_a_copy(write), torch.arange(40, device=DEVICE).to(dtype)
+    for each in (x[:20].view(4, 5), x[20:].view(4, 5), x[20:].view(5, 4).T):
+        assert_close(tk.jit(fn, backend=backend)(each), fn(each))
+
+
+def test_a_write_by_address_has_its_gradient(backend):
+    fn = on_a_copy(lambda y: y.tril_().fill_diagonal_(2))
+    x = torch.arange(24.0, device=DEVICE)[4:].view(5, 4).T.requires_grad_()
+    ours, theirs = (torch.autograd.grad(each(x).square().sum(), x) for each in (tk.jit(fn, backend=backend), fn))
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "move", [lambda y: y.t().resize_(2), lambda y: y.resize_as_(y[0]), lambda y: y[1].as_strided_((2,), (2,))]
+)
+def test_moving_a_tensor_within_its_storage_is_refused(move):
+    with pytest.raises(tk.TraceError, match="use `reshape`"):
+        tk.jit(on_a_copy(move))(torch.ones(4, 4, device=DEVICE))
+
+
+def test_a_size_is_read_as_it_was_before_a_transpose_in_place(backend):
+    def fn(x):
+        pairs = x.clone().reshape(-1, 2).triu_().t_()
+        return pairs[: pairs.shape[1] // 8] * pairs.shape[1]
+
+    x = torch.arange(1.0, 17, device=DEVICE).view(4, 4)
+    assert_close(tk.jit(fn, backend=backend)(x), fn(x))
+
+
+def test_as_strided_scatter_writes_to_the_copy_that_it_is_given(backend):
+    def fn(x):
+        return x.clone().as_strided_scatter(-x[:2], (2,), (3,), 1)
+
+    x = torch.arange(9.0, device=DEVICE)[3:]
+    assert_close(tk.jit(fn, backend=backend)(x), fn(x))
+    with pytest.raises(tk.TraceError, match="fills its storage"):
+        tk.jit(lambda x: x[::2].as_strided_scatter(x[:2], (2,), (1,)), backend=backend)(x)
+
+
+def test_a_write_to_a_floats_bits_does_not_lose_its_gradient_in_silence(backend):
+    fn = on_a_copy(lambda y: y.view(torch.int32).bitwise_and_(-256))
+    fast, x = tk.jit(fn, backend=backend), torch.rand(6, device=DEVICE)
+    assert_close(fast(x), fn(x), rtol=0, atol=0)
+    with pytest.raises(tk.UnsupportedError, match="gradient"):
+        fast(x.requires_grad_())

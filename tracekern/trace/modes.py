@@ -26,6 +26,7 @@ from tracekern.torch_internals import (
     view_base,
 )
 from tracekern.trace import passes
+from tracekern.trace.addresses import check_restriding
 from tracekern.trace.overlaps import Write, risky_write, write_to_copy
 from tracekern.trace.refusals import Requirement, check_domain, check_dtypes, checked_numbers
 from tracekern.trace.stand_ins import cosine_similarity, gradient_of_nothing, one_hot
@@ -84,6 +85,7 @@ class Recorder(ReadOnlyInputs):
         super().on_write(op, x)
         if storage_id(x) in self.copied_views:
             raise value_dependence()
+        check_restriding(op, x, self._arguments[0])
         if self.limited and (write := risky_write(op, x, *self._arguments)):
             self.writes.append(write)
         if view_base(self._detached.get(storage_id(x), x)) is not view_base(x):
@@ -99,10 +101,10 @@ class Recorder(ReadOnlyInputs):
         result = super().__torch_dispatch__(op, types, args, kwargs)
         if op.namespace == "prim":
             return result
-        if op is torch.ops.aten.detach.default:
-            if is_autograds_own_detach():
-                passes.tag_new_nodes(location=None, saves=True)  # which stops no gradient
-                return result
+        if op is torch.ops.aten.detach.default and is_autograds_own_detach():
+            passes.tag_new_nodes(location=None, saves=True)  # which stops no gradient
+            return result
+        if op in (torch.ops.aten.detach.default, torch.ops.aten.view.dtype):  # autograd sees no write through these
             self._detached.setdefault(storage_id(operands[0]), operands[0])
         location = user_location()
         may_write_tracked = schema(op).is_mutable and not (passes.is_in_place(op) and _is_untracked(args[0]))

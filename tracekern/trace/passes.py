@@ -15,10 +15,10 @@ fx.node.has_side_effect(_aten._linalg_check_errors.default)  # torch 2.11 would 
 fx.node.has_side_effect(_aten._assert_async.default)
 
 
-def record(function: Callable[[Sequence[Any]], Any], inputs: Sequence[Any]) -> fx.GraphModule:
+def record(function: Callable[[Sequence[Any]], Any], inputs: Sequence[Any], decompositions: Any = ()) -> fx.GraphModule:
     """The module of `function(inputs)`, with a placeholder for each input."""
     # Without a table of its own, torch 2.14 records `detach` as an alias, through which gradients would flow.
-    module = make_fx(lambda inputs: function(inputs), decomposition_table={})(list(inputs))
+    module = make_fx(lambda inputs: function(inputs), decomposition_table=dict(decompositions))(list(inputs))
     module.graph.set_codegen(fx.graph.CodeGen())
     return module
 
@@ -100,7 +100,9 @@ def stop_gradients(module: fx.GraphModule) -> None:
 
 
 def mutates(module: fx.GraphModule) -> bool:
-    return any(schema(node.target).is_mutable for node in module.graph.nodes if isinstance(node.target, OpOverload))
+    """`as_strided_scatter` counts, as it writes to a copy of a whole storage."""
+    ops = (node.target for node in module.graph.nodes if isinstance(node.target, OpOverload))
+    return any(schema(op).is_mutable or op is _aten.as_strided_scatter.default for op in ops)
 
 
 def devices_used(module: fx.GraphModule) -> list[torch.device]:

@@ -23,13 +23,19 @@ def fragile_views(module: fx.GraphModule) -> dict[fx.Node, str | None]:
     """Each with the user's line that writes through it."""
     found: dict[fx.Node, str | None] = {}
     for node in module.graph.nodes:
-        if isinstance(node.target, OpOverload) and torch.Tag.inplace_view not in node.target.tags:
-            for view in pytree.tree_leaves(written_arguments(node.target, node.args, node.kwargs)):
-                while isinstance(view, fx.Node):
-                    if view.target in _FRAGILE:
-                        found.setdefault(view, node.meta.get("location"))
-                    view = _viewed(view)
+        for view in written_nodes(node):
+            while isinstance(view, fx.Node):
+                if view.target in _FRAGILE:
+                    found.setdefault(view, node.meta.get("location"))
+                view = _viewed(view)
     return found
+
+
+def written_nodes(node: fx.Node) -> list[fx.Node]:
+    """Those whose elements `node` changes."""
+    if not isinstance(node.target, OpOverload) or torch.Tag.inplace_view in node.target.tags:
+        return []
+    return [x for x in pytree.tree_leaves(written_arguments(node.target, node.args, node.kwargs)) if x is not None]
 
 
 def _viewed(node: fx.Node) -> Any:
@@ -52,7 +58,9 @@ def writable_view(node: fx.Node, args: Sequence[Any], location: str | None) -> t
     elif op is _aten.unfold.default:
         _, dim, size, step = args
         if size == step and x.ndim:
-            return x.narrow(dim, 0, view.shape[dim % x.ndim] * size).unfold(dim, size, step)
+            dim %= x.ndim
+            covered = x.narrow(dim, 0, view.shape[dim] * size)
+            return covered.unflatten(dim, (view.shape[dim], size)).movedim(dim + 1, -1)
     elif not overlaps_itself(Window(0, [*map(int, view.shape)], [*map(int, view.stride())])):
         return view
     if view.numel() == 0:
