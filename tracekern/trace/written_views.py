@@ -21,14 +21,13 @@ _FRAGILE = (_aten.expand.default, _aten.unfold.default, _aten.as_strided.default
 
 def fragile_views(module: fx.GraphModule) -> dict[fx.Node, str | None]:
     """Each with the user's line that writes through it."""
-    found: dict[fx.Node, str | None] = {}
+    lines: dict[fx.Node, str | None] = {}
     for node in module.graph.nodes:
         for view in written_nodes(node):
-            while isinstance(view, fx.Node):
-                if view.target in _FRAGILE:
-                    found.setdefault(view, node.meta.get("location"))
+            while isinstance(view, fx.Node) and view not in lines:
+                lines[view] = node.meta.get("location")
                 view = _viewed(view)
-    return found
+    return {view: line for view, line in lines.items() if view.target in _FRAGILE}
 
 
 def written_nodes(node: fx.Node) -> list[fx.Node]:
